@@ -1,0 +1,51 @@
+"""What a client computes in one round."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from fedsim.config import Federation
+from fedsim.core.seeds import generator
+from fedsim.core.tensors import Tensors, floating
+
+
+def plan_batches(rows: int, settings: Federation, seed: int, server_round: int) -> list[Tensor]:
+    """The row numbers of each local step. Whoever holds the client's seed can repeat this; the server does not."""
+    random = generator(seed, "batches", server_round)
+
+    def epoch() -> list[Tensor]:
+        batches = list(torch.randperm(rows, generator=random).split(settings.batch_size))
+        if len(batches) > 1 and len(batches[-1]) == 1 < settings.batch_size:
+            batches[-2:] = [torch.cat(batches[-2:])]  # BatchNorm cannot train on a lone row
+        return batches
+
+    first = epoch()
+    if settings.algorithm == "fedsgd":
+        return [first[0][: settings.batch_size]]
+    steps = settings.local_steps or len(first) * (settings.local_epochs or 1)
+    return [*first, *(batch for _ in range(1, math.ceil(steps / len(first))) for batch in epoch())][:steps]
+
+
+def local_update(
+    model: nn.Module, weights: Tensors, batches: list[tuple[Tensor, Tensor]], settings: Federation
+) -> Tensors:
+    """The gradient (FedSGD) or the change of the weights (FedAvg), and in both cases the change of the buffers."""
+    model.load_state_dict(weights)
+    optimizer = None
+    if settings.algorithm == "fedavg":
+        optimizer = torch.optim.SGD(
+            model.parameters(), lr=settings.lr, momentum=settings.momentum, weight_decay=settings.weight_decay
+        )
+    for inputs, labels in batches:
+        model.zero_grad()
+        cross_entropy(model(inputs), labels).backward()
+        if optimizer:
+            optimizer.step()
+    state = floating(model.state_dict())
+    update = {key: state[key] - weights[key] for key, _ in model.named_buffers() if key in state}
+    for key, parameter in model.named_parameters():
+        if parameter.grad is not None:
+            update[key] = state[key] - weights[key] if optimizer else parameter.grad
+    return update

@@ -1,0 +1,89 @@
+"""The errors that reach a user, and the wording they share."""
+
+import difflib
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pydantic import ValidationError
+
+
+class InputError(Exception):
+    """The user's files or settings are wrong. Exit status 2."""
+
+
+class RunError(Exception):
+    """The input was acceptable, but the work could not be finished. Exit status 1."""
+
+
+class AttackError(RunError):
+    """An attack did not apply or diverged. That is never evidence of safety."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else lists them."""
+    names = list(known)
+    if nearest := difflib.get_close_matches(word, names, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Known: {abridge(names, 20)}."
+
+
+def abridge(names: Iterable[object], most: int = 5) -> str:
+    items = [str(name) for name in names]
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest if items else "none"
+
+
+def explain(error: ValidationError) -> str:
+    """Pydantic's findings as one line of ``key: what is wrong``."""
+    findings = []
+    for item in error.errors():
+        message = item["msg"].removeprefix("Value error, ")
+        if item["type"] not in ("missing", "value_error", "json_invalid"):
+            message += f", not {item['input']!r:.60}"
+        key = ".".join(map(str, item["loc"]))
+        findings.append(f"{key}: {message}" if key else message)
+    return "; ".join(findings)
+
+
+@contextmanager
+def reading(path: Path, what: str) -> Iterator[None]:
+    """Report any failure of a third-party parser as bad input that names the file."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Expected {what}.")
+    try:
+        yield
+    except InputError:
+        raise
+    except ValidationError as error:
+        raise InputError(f"{path}: {explain(error)}") from error
+    except Exception as error:
+        raise InputError(f"Cannot read {path} as {what}: {_first_line(error)}") from error
+
+
+@contextmanager
+def users_code(failure: str) -> Iterator[None]:
+    """Report an exception as bad input, with the user's own line where there is one."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{failure}: {blame(error)}") from error
+
+
+def blame(error: BaseException) -> str:
+    """An exception in one line, with the innermost frame that is neither fedsim's nor a library's."""
+    foreign = ("<", sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+    place = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
+        if not file.startswith(foreign) and module.partition(".")[0] not in ("fedsim", "torch"):
+            place = f" ({file}, line {line})"
+    return f"{type(error).__name__}: {_first_line(error)}{place}"
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -1,0 +1,63 @@
+"""What an attack is given, and what it returns."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from fedsim.core.spaces import Space
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+class Protocol(BaseModel):
+    """How the update was made, as far as the server knows. None means unknown."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    sends: Literal["gradient", "difference"] = "gradient"
+    """A loss gradient, or the weights after local training minus those before. Buffers are always differences."""
+    samples: PositiveInt | None = None
+    """Distinct samples behind the update."""
+    steps: PositiveInt | None = None
+    batch_size: PositiveInt | None = None
+    lr: PositiveFloat | None = None
+    momentum: float | None = Field(None, ge=0, lt=1)
+    weight_decay: float | None = Field(None, ge=0)
+    defenses: tuple[dict[str, Any], ...] | None = None
+    """The client's defenses, each a ``name`` with its settings. Never their randomness."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observation:
+    """All that the server has about one update: no data, paths, row numbers or client seeds."""
+
+    model: nn.Module
+    """The model as it was sent, in the mode in which the client ran it."""
+    update: Mapping[str, Tensor]
+    """What came back, keyed as in ``state_dict()``. Frozen and withheld layers are missing."""
+    space: Space
+    protocol: Protocol = Protocol()  # noqa: RUF009 - frozen
+    loss: Loss = cross_entropy
+    labels: Tensor | None = None
+    """The batch's labels, sorted, only where the experiment grants them."""
+    earlier: tuple["Observation", ...] = ()
+    """Updates of other rounds that the server knows to come from the same samples."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reconstruction:
+    """An attack's guess at the samples behind an update, in no particular order."""
+
+    inputs: Tensor
+    """As the model takes them, one row a sample."""
+    labels: Tensor
+    certified: Tensor | None = None
+    """One boolean a sample: the update itself proves it exact. None means that none is."""
+    residual: float | None = None
+    """The attacker's own measure of misfit, from 0 for a guess that explains the update."""
+    notes: tuple[str, ...] = ()
+    """What the attack chose, and why."""

@@ -1,0 +1,141 @@
+"""What the inputs of a model look like. Every party to a federation knows this, the server included."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal, Self
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class ArraySpace(_Frozen):
+    """Real numbers of any shape, of which nothing more is known."""
+
+    kind: Literal["array"] = "array"
+    shape: tuple[PositiveInt, ...] = Field(min_length=1)
+
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        return torch.full(self.shape, -torch.inf), torch.full(self.shape, torch.inf)
+
+    def snap(self, inputs: Tensor) -> Tensor:
+        return inputs
+
+
+class ImageSpace(_Frozen):
+    """Pixels in [0, 1], which the model takes as ``(pixel - mean) / std``."""
+
+    kind: Literal["image"] = "image"
+    shape: tuple[PositiveInt, PositiveInt, PositiveInt]
+    mean: tuple[float, ...]
+    std: tuple[PositiveFloat, ...]
+
+    @model_validator(mode="after")
+    def _one_value_a_channel(self) -> Self:
+        if not {len(self.mean), len(self.std)} <= {1, self.shape[0]}:
+            raise ValueError(f"mean and std need one value for each of the {self.shape[0]} channel(s)")
+        return self
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        return (pixels - _channels(self.mean)).div_(_channels(self.std))
+
+    def decode(self, inputs: Tensor) -> Tensor:
+        return (inputs * _channels(self.std) + _channels(self.mean)).clamp(0, 1)
+
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        return self.encode(torch.zeros(self.shape)), self.encode(torch.ones(self.shape))
+
+    def snap(self, inputs: Tensor) -> Tensor:
+        """The nearest valid inputs."""
+        return inputs.clamp(*self.bounds())
+
+
+class Number(_Frozen):
+    """One input, ``(value - mean) / std``."""
+
+    type: Literal["number"] = "number"
+    name: str
+    mean: float = 0.0
+    std: PositiveFloat = 1.0
+    min: float | None = None
+    max: float | None = None
+    integer: bool = False
+
+    @property
+    def width(self) -> int:
+        return 1
+
+    def bounds(self) -> tuple[float, float]:
+        low, high = -torch.inf if self.min is None else self.min, torch.inf if self.max is None else self.max
+        return (low - self.mean) / self.std, (high - self.mean) / self.std
+
+    def snap(self, block: Tensor) -> Tensor:
+        if self.integer:
+            block = (((block.double() * self.std + self.mean).round() - self.mean) / self.std).to(block)
+        return block.clamp(*self.bounds())
+
+    def decode(self, block: Tensor) -> list[str]:
+        values = (block[:, 0].double() * self.std + self.mean).tolist()
+        return [str(round(value)) if self.integer else f"{value:.6g}" for value in values]
+
+
+class Category(_Frozen):
+    """One input for each value, one-hot."""
+
+    type: Literal["category"] = "category"
+    name: str
+    values: tuple[str, ...] = Field(min_length=1)
+
+    @property
+    def width(self) -> int:
+        return len(self.values)
+
+    def bounds(self) -> tuple[float, float]:
+        return 0.0, 1.0
+
+    def snap(self, block: Tensor) -> Tensor:
+        return torch.nn.functional.one_hot(block.argmax(1), self.width).to(block)
+
+    def decode(self, block: Tensor) -> list[str]:
+        return [self.values[index] for index in block.argmax(1).tolist()]
+
+
+Column = Annotated[Number | Category, Field(discriminator="type")]
+
+
+class TableSpace(_Frozen):
+    """Rows of numbers and categories, laid side by side in the order of `columns`. Also the ``--schema`` file."""
+
+    format: Literal[1] = 1
+    kind: Literal["table"] = "table"
+    columns: tuple[Column, ...] = Field(min_length=1)
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (sum(column.width for column in self.columns),)
+
+    def blocks(self, inputs: Tensor) -> Iterator[tuple[Column, Tensor]]:
+        """Each column with its slice of `inputs`."""
+        return zip(self.columns, inputs.split([column.width for column in self.columns], dim=1), strict=True)
+
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        low, high = torch.tensor([column.bounds() for column in self.columns for _ in range(column.width)]).T
+        return low, high
+
+    def snap(self, inputs: Tensor) -> Tensor:
+        """The nearest valid rows."""
+        return torch.cat([column.snap(block) for column, block in self.blocks(inputs)], dim=1)
+
+    def decode(self, inputs: Tensor) -> list[tuple[str, ...]]:
+        """Rows of text in the user's own units."""
+        return list(zip(*(column.decode(block) for column, block in self.blocks(inputs)), strict=True))
+
+
+Space = Annotated[ArraySpace | ImageSpace | TableSpace, Field(discriminator="kind")]
+
+
+def _channels(values: tuple[float, ...]) -> Tensor:
+    return torch.tensor(values).view(-1, 1, 1)

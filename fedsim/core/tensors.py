@@ -1,0 +1,56 @@
+"""Named tensors: weights and updates, keyed as in ``state_dict()``."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from fedsim.core.errors import InputError, abridge, reading
+
+Tensors = dict[str, torch.Tensor]
+
+
+def floating(tensors: Mapping[str, torch.Tensor]) -> Tensors:
+    """Leave out counters such as BatchNorm's ``num_batches_tracked``."""
+    return {key: value for key, value in tensors.items() if value.is_floating_point()}
+
+
+def norm(tensors: Mapping[str, torch.Tensor]) -> float:
+    """The L2 norm of all floating-point entries, as one vector."""
+    return math.hypot(*(torch.linalg.vector_norm(t, dtype=torch.float64).item() for t in floating(tensors).values()))
+
+
+def fault(tensors: Mapping[str, torch.Tensor], state: Mapping[str, torch.Tensor]) -> str | None:
+    """Why `tensors` cannot belong to a model with this `state`, or None. Keys may be missing."""
+    if not tensors:
+        return "it holds no tensors"
+    if unknown := [key for key in tensors if key not in state]:
+        return f"the model has no {abridge(unknown)} (its keys are {abridge(state)})"
+    for key, value in tensors.items():
+        if value.shape != state[key].shape:
+            return f"{key} has shape {tuple(value.shape)}, but the model's is {tuple(state[key].shape)}"
+        if not value.sum().isfinite() and not value.isfinite().all():  # the sum is the quick test
+            return f"{key} holds NaN or infinity"
+    return None
+
+
+def read_tensors(path: Path) -> Tensors:
+    """Read safetensors, ``.npz`` or ``.pt``. No code in the file is ever run."""
+    with reading(path, "named tensors (.safetensors, .npz, or a .pt of tensors alone)"):
+        if path.suffix.lower() == ".npz":
+            with np.load(path, allow_pickle=False) as arrays:
+                return {key: torch.from_numpy(arrays[key]) for key in arrays.files}
+        if path.suffix.lower() not in (".pt", ".pth"):
+            return safetensors.torch.load_file(path)
+        try:
+            loaded = torch.load(path, map_location="cpu", weights_only=True)
+        except Exception as error:  # torch's own message advises turning the protection off
+            raise ValueError("it is damaged, or holds more than tensors. Save a state_dict() instead.") from error
+    if not isinstance(loaded, Mapping):
+        raise InputError(f"{path} holds a {type(loaded).__name__}. Expected a dict keyed as in state_dict().")
+    if others := [key for key, value in loaded.items() if not isinstance(value, torch.Tensor | None)]:
+        raise InputError(f"{path}: {abridge(others)} are not tensors. Save the state_dict() alone, not a checkpoint.")
+    return {key: value.detach() for key, value in loaded.items() if value is not None}  # a frozen layer's .grad

@@ -1,0 +1,28 @@
+"""How much data fedsim takes, and the subsample that `data.limit` asks for."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim.core.errors import InputError
+
+MAX_VALUES = 2**31
+"""Input values in one file or folder: 8 GiB once encoded."""
+MAX_CATEGORIES = 2000
+"""Values of one categorical column, and classes."""
+
+
+def check_size(rows: int, shape: tuple[int, ...]) -> None:
+    if rows * math.prod(shape) > MAX_VALUES:
+        raise InputError(
+            f"{rows:,} samples of shape {shape} are more than the limit of {MAX_VALUES:,} values. "
+            "Use fewer with data.limit, or smaller images with data.size."
+        )
+
+
+def subsample(rows: int, limit: int | None) -> NDArray[np.int64]:
+    """The rows to keep, in order. The choice is random but the same for every seed, as if it were a smaller file."""
+    if limit is None or rows <= limit:
+        return np.arange(rows)
+    return np.sort(np.random.default_rng(0).choice(rows, limit, replace=False))

@@ -1,0 +1,81 @@
+"""Which client holds which rows, and which of them it never trains on."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedsim.config import MAX_CLIENTS, Experiment
+from fedsim.core.errors import InputError, abridge
+from fedsim.core.seeds import derive
+from fedsim.data.dataset import Client, Rows
+from fedsim.data.tables import natural_order
+
+DEFAULT_CLIENTS = 10
+MIN_ROWS = 2
+"""One row to train on and one to hold out."""
+
+Indices = NDArray[np.int64]
+Sites = NDArray[np.str_] | None
+
+
+def deal(
+    rows: Rows, sites: Sites, test: tuple[Rows, Sites] | None, experiment: Experiment
+) -> tuple[list[Client], Rows]:
+    """The clients, and the rows that overall accuracy is measured on."""
+    random = np.random.default_rng(derive(experiment.seed, "partition"))
+    clients = []
+    for name, share in _shares(rows, sites, experiment, random).items():
+        held = min(max(1, round(len(share) * experiment.data.held_out_share)), len(share) - 1)
+        shuffled = torch.from_numpy(random.permutation(share))
+        decoys = own_test = rows[shuffled[:held]]
+        if test and test[1] is not None and name in test[1]:
+            own_test = test[0][torch.from_numpy(test[1] == name)]
+        clients.append(Client(name, rows[shuffled[held:]], decoys, own_test))
+    if test:
+        return clients, test[0]
+    return clients, Rows(torch.cat([c.decoys.inputs for c in clients]), torch.cat([c.decoys.labels for c in clients]))
+
+
+def _shares(rows: Rows, sites: Sites, experiment: Experiment, random: np.random.Generator) -> dict[str, Indices]:
+    settings = experiment.federation
+    if sites is not None and settings.partition in (None, "site"):
+        return _by_site(sites, settings.clients)
+    count = settings.clients or DEFAULT_CLIENTS
+    if len(rows) < MIN_ROWS * count:
+        raise InputError(f"{len(rows)} rows are too few for {count} clients: each needs at least {MIN_ROWS}.")
+    if settings.partition == "dirichlet":
+        shares = dirichlet(rows.labels.numpy(), count, settings.alpha, random)
+    else:
+        shares = np.array_split(random.permutation(len(rows)), count)
+    return {f"client-{index}": share for index, share in enumerate(shares)}
+
+
+def _by_site(sites: NDArray[np.str_], clients: int | None) -> dict[str, Indices]:
+    names, counts = np.unique(sites, return_counts=True)
+    if len(names) > MAX_CLIENTS:
+        raise InputError(f"data.site has {len(names):,} values, more than the limit of {MAX_CLIENTS:,} clients.")
+    if clients not in (None, len(names)):
+        raise InputError(
+            f"federation.clients is {clients}, but data.site has {len(names)} values ({abridge(names)}), "
+            "and each is one client. Remove federation.clients."
+        )
+    if small := names[counts < MIN_ROWS].tolist():
+        raise InputError(f"Each site needs at least {MIN_ROWS} rows, but these have one: {abridge(small)}.")
+    groups = dict(zip(names.tolist(), np.split(np.argsort(sites, kind="stable"), counts.cumsum()[:-1]), strict=True))
+    return {name: groups[name] for name in natural_order(list(groups))}
+
+
+def dirichlet(labels: Indices, clients: int, alpha: float, random: np.random.Generator) -> list[Indices]:
+    """Deal each class out in proportions drawn from Dirichlet(alpha). A small alpha gives each client few classes."""
+    owners = np.empty(len(labels), dtype=np.int64)
+    for label in np.unique(labels):
+        members = np.flatnonzero(labels == label)
+        owners[members] = random.choice(clients, len(members), p=random.dirichlet(np.full(clients, alpha)))
+    counts = np.bincount(owners, minlength=clients)
+    for client in np.flatnonzero(counts < MIN_ROWS):  # the largest client makes up what the smallest lack
+        while counts[client] < MIN_ROWS:
+            donor = counts.argmax()
+            owners[random.choice(np.flatnonzero(owners == donor))] = client
+            counts[donor] -= 1
+            counts[client] += 1
+    return np.split(np.argsort(owners, kind="stable"), counts.cumsum()[:-1])

@@ -1,0 +1,1 @@
+"""A runtime decides where the one ServerApp and the one ClientApp run."""

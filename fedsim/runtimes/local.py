@@ -1,0 +1,80 @@
+"""Runs both apps in this process. All use of Flower's internals is here."""
+
+import copy
+import itertools
+import logging
+from collections.abc import Iterable
+
+from flwr.app import Context, Error, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
+from flwr.serverapp import Grid, ServerApp
+from flwr.supercore.run import Run
+from flwr.supercore.task_identity import TaskIdentity
+
+from fedsim.core.errors import blame
+
+PARTITION = "partition-id"
+_RUN_ID = 1
+_FIRST_NODE = SUPERLINK_NODE_ID + 1
+
+
+def partition_of(node_id: int) -> int:
+    return node_id - _FIRST_NODE
+
+
+class LocalGrid(Grid):
+    """Delivers a message by calling the ClientApp with that node's own context."""
+
+    def __init__(self, app: ClientApp, nodes: int) -> None:
+        TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = _RUN_ID, SUPERLINK_NODE_ID, 1
+        self._app, self._run = app, Run.create_empty(_RUN_ID)
+        self._contexts = {
+            node: Context(_RUN_ID, node, {PARTITION: partition_of(node)}, RecordDict(), {})
+            for node in range(_FIRST_NODE, _FIRST_NODE + nodes)
+        }
+        self._ids = map(str, itertools.count())
+        self._replies: dict[str, Message] = {}
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def create_message(
+        self, content: RecordDict, message_type: str, dst_node_id: int, group_id: str, ttl: float | None = None
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, group_id=group_id, ttl=ttl)
+
+    def get_node_ids(self) -> Iterable[int]:
+        return list(self._contexts)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        replies = {next(self._ids): self._deliver(message) for message in messages}
+        self._replies |= replies
+        return list(replies)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return [self._replies.pop(key) for key in message_ids if key in self._replies]
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
+        return self.pull_messages(self.push_messages(messages))
+
+    def _deliver(self, message: Message) -> Message:
+        own = copy.deepcopy(message)  # mods may change what they are sent; the arrays' bytes stay shared
+        try:
+            return self._app(own, self._contexts[message.metadata.dst_node_id])
+        except Exception as error:  # as over a network: the server gets an error reply
+            return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, blame(error)), reply_to=message)
+
+
+def run_local(server: ServerApp, client: ClientApp, nodes: int) -> None:
+    logger = logging.getLogger("flwr")
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        server(LocalGrid(client, nodes), Context(_RUN_ID, SUPERLINK_NODE_ID, {}, RecordDict(), {}))
+    finally:
+        logger.setLevel(level)

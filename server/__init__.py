@@ -1,0 +1,1 @@
+"""The Flower ServerApp, aggregation, and the curious plugin."""

@@ -1,0 +1,89 @@
+"""Observations on disk: one safetensors file, with all that is not a tensor as JSON in its header."""
+
+import copy
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+import safetensors
+import safetensors.torch
+import torch
+from pydantic import BaseModel, Field
+from torch import nn
+
+from fedsim.core.errors import InputError, blame, reading
+from fedsim.core.observation import Observation, Protocol
+from fedsim.core.spaces import Space
+from fedsim.core.tensors import Tensors, fault
+from fedsim.models.graph import Graph, GraphModel, capture
+
+_KEY = "fedsim.observation"
+
+
+class _Header(BaseModel):
+    format: Literal[1] = 1
+    space: Space
+    protocols: list[Protocol] = Field(min_length=1)
+    """The attacked update's first, then those of `earlier`."""
+    graph: Graph | None
+    no_graph: str | None = None
+    """Why the architecture could not be stored."""
+
+
+class Archive:
+    """Saves observations of one architecture, which is captured once."""
+
+    def __init__(self, model: nn.Module, shape: tuple[int, ...]) -> None:
+        self._graph: Graph | None = None
+        self._constants: Tensors = {}
+        self.no_graph: str | None = None
+        try:
+            self._graph, self._constants = capture(model, shape)
+        except Exception as error:  # the run goes on; a replay then needs --model
+            self.no_graph = blame(error)
+
+    def save(self, observation: Observation, path: Path) -> None:
+        rounds = (observation, *observation.earlier)
+        tensors = {f"constants/{key}": value for key, value in self._constants.items()}
+        for index, seen in enumerate(rounds):
+            tensors |= {f"weights/{index}/{key}": value for key, value in seen.model.state_dict().items()}
+            tensors |= {f"update/{index}/{key}": value for key, value in seen.update.items()}
+        if observation.labels is not None:
+            tensors["labels"] = observation.labels
+        protocols = [seen.protocol for seen in rounds]
+        header = _Header(space=observation.space, protocols=protocols, graph=self._graph, no_graph=self.no_graph)
+        separate = {key: value.clone(memory_format=torch.contiguous_format) for key, value in tensors.items()}
+        path.write_bytes(safetensors.torch.save(separate, metadata={_KEY: header.model_dump_json()}))
+
+
+def load_observation(path: Path, build: Callable[[Space], nn.Module] | None = None) -> Observation:
+    """Open a saved observation. `build` supplies the architecture in place of the stored one."""
+    with reading(path, "an observation saved by fedsim"):
+        with safetensors.safe_open(path, framework="pt") as file:
+            text = (file.metadata() or {}).get(_KEY)
+            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 - not a dict
+        if text is None:
+            raise InputError(f"{path} holds tensors but is no observation. For a captured update use --gradient.")
+        if (version := json.loads(text).get("format")) != 1:
+            raise InputError(f"{path} has format {version}, and this fedsim reads format 1. Upgrade fedsim.")
+        header = _Header.model_validate_json(text)
+        if build:
+            template = build(header.space)
+        elif header.graph:
+            template = GraphModel(header.graph, _under("weights/0/", tensors) | _under("constants/", tensors))
+        else:
+            raise InputError(f"{path} does not hold its architecture ({header.no_graph}). Add --model FILE.py:build.")
+        rounds = []
+        for index, protocol in enumerate(header.protocols):
+            model, update = copy.deepcopy(template), _under(f"update/{index}/", tensors)
+            weights = _under(f"weights/{index}/", tensors)
+            if reason := fault(weights, model.state_dict()) or fault(update, model.state_dict()):
+                raise InputError(f"{path} cannot be attacked: {reason}.")
+            model.load_state_dict(weights)
+            rounds.append(Observation(model=model, update=update, space=header.space, protocol=protocol))
+    return Observation(**vars(rounds[0]) | {"labels": tensors.get("labels"), "earlier": tuple(rounds[1:])})
+
+
+def _under(prefix: str, tensors: Tensors) -> Tensors:
+    return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
