@@ -57,7 +57,7 @@ class Archive:
         path.write_bytes(safetensors.torch.save(separate, metadata={_KEY: header.model_dump_json()}))
 
 
-def load_observation(path: Path, build: Callable[[Space], nn.Module] | None = None) -> Observation:
+def load_observation(path: Path, build: Callable[[Space, Tensors], nn.Module] | None = None) -> Observation:
     """Open a saved observation. `build` supplies the architecture in place of the stored one."""
     with reading(path, "an observation saved by fedsim"):
         with safetensors.safe_open(path, framework="pt") as file:
@@ -69,7 +69,7 @@ def load_observation(path: Path, build: Callable[[Space], nn.Module] | None = No
             raise InputError(f"{path} has format {version}, and this fedsim reads format 1. Upgrade fedsim.")
         header = _Header.model_validate_json(text)
         if build:
-            template = build(header.space)
+            template = build(header.space, _under("weights/0/", tensors))
         elif header.graph:
             template = GraphModel(header.graph, _under("weights/0/", tensors) | _under("constants/", tensors))
         else:

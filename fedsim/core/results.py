@@ -25,7 +25,7 @@ class Score(BaseModel):
     exact: int
     quality: float
     most_exposed: float
-    decoy_quality: float | None
+    decoy_quality: float
     labels_right: float
     ssim: float | None = None
     columns: dict[str, float] | None = None
@@ -69,8 +69,7 @@ class PolicyResult(BaseModel):
 
 class Measure(BaseModel):
     name: str
-    template: str
-    """Formats a quality, such as ``{:.1f} dB``."""
+    unit: str
     rule: str
     """The threshold for "good enough to read", in words."""
 

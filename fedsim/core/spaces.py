@@ -119,7 +119,7 @@ class TableSpace(_Frozen):
 
     def blocks(self, inputs: Tensor) -> Iterator[tuple[Column, Tensor]]:
         """Each column with its slice of `inputs`."""
-        return zip(self.columns, inputs.split([column.width for column in self.columns], dim=1), strict=True)
+        return zip(self.columns, inputs.split([column.width for column in self.columns], dim=-1), strict=True)
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         low, high = torch.tensor([column.bounds() for column in self.columns for _ in range(column.width)]).T

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -17,8 +18,12 @@ class Rows:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: Tensor) -> "Rows":
+    def __getitem__(self, index: Tensor | slice) -> "Rows":
         return Rows(self.inputs[index], self.labels[index])
+
+    @staticmethod
+    def join(parts: list["Rows"]) -> "Rows":
+        return Rows(torch.cat([part.inputs for part in parts]), torch.cat([part.labels for part in parts]))
 
 
 @dataclass(frozen=True)

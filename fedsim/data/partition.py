@@ -31,9 +31,7 @@ def deal(
         if test and test[1] is not None and name in test[1]:
             own_test = test[0][torch.from_numpy(test[1] == name)]
         clients.append(Client(name, rows[shuffled[held:]], decoys, own_test))
-    if test:
-        return clients, test[0]
-    return clients, Rows(torch.cat([c.decoys.inputs for c in clients]), torch.cat([c.decoys.labels for c in clients]))
+    return clients, test[0] if test else Rows.join([client.decoys for client in clients])
 
 
 def _shares(rows: Rows, sites: Sites, experiment: Experiment, random: np.random.Generator) -> dict[str, Indices]:

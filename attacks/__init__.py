@@ -1,0 +1,64 @@
+"""Attacks reconstruct the samples behind an update from an `Observation`, and from nothing else."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import torch
+
+from fedsim.attacks.affine import Affine, Linear
+from fedsim.attacks.analytic import Analytic
+from fedsim.attacks.auto import Auto
+from fedsim.attacks.exact import Exact
+from fedsim.attacks.matching import L2, Cosine, Hybrid
+from fedsim.core.errors import AttackError, InputError, blame
+from fedsim.core.observation import Observation, Reconstruction
+from fedsim.core.plugins import create
+from fedsim.core.seeds import seeded
+
+BUILTINS: dict[str, Callable[..., Any]] = {
+    "auto": Auto,
+    "cosine": Cosine,
+    "l2": L2,
+    "hybrid": Hybrid,
+    "affine": Affine,
+    "linear": Linear,
+    "analytic": Analytic,
+    "exact": Exact,
+}
+
+
+class Attack(Protocol):
+    def reconstruct(self, observation: Observation) -> Reconstruction:
+        """Randomness comes from torch's global generator, which the caller seeds."""
+
+
+def build_attack(name: str, settings: Mapping[str, Any]) -> Attack:
+    attack: Attack = create("attack", name, settings, BUILTINS, method="reconstruct")
+    return attack
+
+
+def run_attack(attack: Attack, observation: Observation) -> Reconstruction:
+    """Run `attack` repeatably, on its own copy of the observation. Whatever goes wrong in it is an `AttackError`."""
+    try:
+        with seeded(0, "attack"), torch.enable_grad():
+            result = attack.reconstruct(copy.deepcopy(observation))
+    except (AttackError, InputError):
+        raise
+    except Exception as error:
+        raise AttackError(f"the attack failed with {blame(error)}") from error
+    if not isinstance(result, Reconstruction):
+        raise AttackError(f"the attack returned a {type(result).__name__}, not a Reconstruction")
+    inputs, labels = (
+        torch.as_tensor(result.inputs).detach().cpu().float(),
+        torch.as_tensor(result.labels).detach().cpu(),
+    )
+    if not len(inputs) or inputs.shape[1:] != observation.space.shape or labels.shape[:1] != inputs.shape[:1]:
+        raise AttackError(
+            f"the attack returned inputs of shape {tuple(inputs.shape)} and labels of {tuple(labels.shape)}"
+        )
+    if not inputs.isfinite().all():
+        raise AttackError("the attack diverged: its result holds NaN or infinity")
+    certified = None if result.certified is None else torch.as_tensor(result.certified).cpu()
+    return dataclasses.replace(result, inputs=inputs.contiguous(), labels=labels, certified=certified)

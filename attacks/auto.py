@@ -1,0 +1,57 @@
+"""Reads the model and the update, runs what applies, and keeps what explains the update best."""
+
+import dataclasses
+
+from fedsim.attacks.analytic import recover_one
+from fedsim.attacks.base import BuiltinAttack
+from fedsim.attacks.engine import Candidate, Recipe, match
+from fedsim.attacks.evidence import Evidence
+from fedsim.attacks.search import Deadline
+from fedsim.attacks.separation import find_samples, separate_and_repair
+from fedsim.attacks.subspace import hull_layers
+from fedsim.core.errors import AttackError
+
+
+class Auto(BuiltinAttack):
+    def search(self, rounds: list[Evidence], deadline: Deadline) -> Candidate:
+        evidence, recipe = rounds[0], Recipe(steps=self.budget(rounds))
+        notes, found = evidence.notes, {}
+        if evidence.samples == 1 and any(layer.convolution for layer in evidence.structure.layers):
+            try:
+                if (solved := recover_one(evidence, deadline.share(0.2))).settled:
+                    notes.append("Chose the closed form: it reproduces the update.")
+                    return solved
+            except AttackError:
+                pass  # the usual case, as any pooling or residual sum is in its way
+        try:
+            exact = find_samples(rounds, recipe, deadline.share(0.6), affine=True, method=separate_and_repair)
+        except AttackError as reason:
+            notes.append(f"Exact recovery does not apply: {reason}.")
+        else:
+            if exact.settled:
+                notes.append("Chose exact recovery: it accounts for the layer's whole gradient.")
+                return exact
+            found["the search in the hull"] = exact
+        variants = _variants(evidence, recipe)
+        for index, (name, variant) in enumerate(variants.items()):
+            try:
+                found[name] = match(rounds, variant, deadline.share(1 / (len(variants) - index)))
+            except AttackError as reason:
+                notes.append(f"Tried {name}, but {reason}.")
+        if not found:
+            raise AttackError("every search diverged")
+        best = min(found, key=lambda name: found[name].cost)
+        others = ", ".join(f"{found[name].cost:.3g} for {name}" for name in found if name != best)
+        notes.append(f"Chose {best}: its cost is {found[best].cost:.3g}" + (f", against {others}." if others else "."))
+        return found[best]
+
+
+def _variants(evidence: Evidence, recipe: Recipe) -> dict[str, Recipe]:
+    if evidence.intervals:
+        return {
+            "matching with intervals": recipe,
+            "matching without intervals": dataclasses.replace(recipe, masked=False),
+        }
+    if any(evidence.spectrum(layer).clean for layer in hull_layers(evidence)):
+        return {"cosine matching with hulls": dataclasses.replace(recipe, hull="affine")}
+    return {"cosine matching": recipe}

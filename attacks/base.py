@@ -1,0 +1,65 @@
+"""The settings and the preparation that all built-in attacks share."""
+
+import re
+from abc import ABC, abstractmethod
+from typing import Annotated
+
+import torch
+from pydantic import AfterValidator, PositiveFloat, PositiveInt
+from pydantic.dataclasses import dataclass
+
+from fedsim.attacks.engine import Candidate
+from fedsim.attacks.evidence import Evidence, examine
+from fedsim.attacks.search import Deadline
+from fedsim.core.observation import Observation, Reconstruction
+from fedsim.core.plugins import SETTINGS
+
+NOMINAL_SECONDS = 60.0
+"""What the default number of steps aims at on two cores. It is turned into steps by a formula, never by a clock."""
+MAX_STEPS = 1500
+MIN_STEPS = 200
+
+
+def _known_device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+        raise ValueError(f"expected auto, cpu, cuda or cuda:N, not {name!r}")
+    if name.startswith("cuda") and int(name.partition(":")[2] or 0) >= torch.cuda.device_count():
+        raise ValueError(f"this machine has no {name}")
+    return name
+
+
+@dataclass(frozen=True, kw_only=True, config=SETTINGS)
+class BuiltinAttack(ABC):
+    steps: PositiveInt | None = None
+    """Of gradient matching. The default follows from the size of the model and of the batch."""
+    seconds: PositiveFloat | None = None
+    """Stop then, with the best so far. The result then depends on the machine's speed."""
+    device: Annotated[str, AfterValidator(_known_device)] = "auto"
+
+    def reconstruct(self, observation: Observation) -> Reconstruction:
+        deadline = Deadline.after(self.seconds)
+        device = torch.device(
+            ("cuda" if torch.cuda.is_available() else "cpu") if self.device == "auto" else self.device
+        )
+        rounds = [examine(seen, device) for seen in (observation, *observation.earlier)]
+        found = self.search(rounds, deadline)
+        inputs = found.inputs.cpu()
+        return Reconstruction(
+            inputs=inputs if found.settled else observation.space.snap(inputs),
+            labels=found.labels,
+            certified=found.certified,
+            residual=found.misfit,
+            notes=tuple(dict.fromkeys(rounds[0].notes)),
+        )
+
+    @abstractmethod
+    def search(self, rounds: list[Evidence], deadline: Deadline) -> Candidate:
+        """`rounds` starts with the update under attack. What was chosen, and why, goes into its notes."""
+
+    def budget(self, rounds: list[Evidence]) -> int:
+        """Steps of gradient matching. Given `seconds`, there are enough to fill the time."""
+        structure = rounds[0].structure
+        calls = len(structure.layers) + len(structure.others) + 4
+        a_step = len(rounds) * (1e-3 * calls + 2e-10 * structure.cost * (rounds[0].samples + 4))
+        default = min(max(int(NOMINAL_SECONDS / a_step), MIN_STEPS), MAX_STEPS)
+        return self.steps or default * (10 if self.seconds else 1)

@@ -1,0 +1,91 @@
+"""Proves from the update alone that samples are exact.
+
+The layer's gradient has rank r, so every factorisation of it into r samples is given by one r×r mixing
+matrix. A true delta is zero at each unit that its input leaves off. If a recovered sample leaves off well more than
+r units, and just one direction of the gradient's column space vanishes there, then that column of the
+mixing matrix is forced. An input depends on all the columns, so every sample must pass, or none is certified.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedsim.attacks.labels import is_classifier
+from fedsim.attacks.subspace import Cut
+from fedsim.attacks.unmixing import Unmixed
+
+TOLERANCE = 3e-4
+"""The largest estimated relative error of a certified sample. Exact is 1e-3, or 60 dB."""
+SPARE_UNITS = 8
+"""Off units beyond the r - 1 that any vector can be made to vanish on."""
+ISOLATION = 1e-2
+"""How much better the delta must vanish than the next direction does."""
+DRIFT = 0.1
+"""Over several local steps, the share of a sample's off units that may have been on at some step."""
+
+
+def certify(cut: Cut, found: Unmixed) -> Tensor:
+    """One boolean a sample."""
+    none = torch.zeros(cut.rank, dtype=torch.bool)
+    if not (cut.spectrum.clean and cut.last is not None and cut.gate and cut.gate.sharp) or cut.evidence.intervals:
+        return none
+    deltas, margins = (cut.left @ found.mixing).T, cut.gate(found.coordinates @ cut.planes.T)
+    slacks = []
+    for delta, margin, column in zip(deltas, margins, found.mixing.T, strict=True):
+        off = cut.live & (margin < -1e-4 * margin.std())
+        vanishing = off & (delta.abs() < ISOLATION * delta[cut.live].square().mean().sqrt())
+        if vanishing.sum() < off.sum() * (1 if cut.evidence.one_step else 1 - DRIFT):
+            return none
+        slack = 0.0 if cut.rank == 1 else _slack(cut.left[vanishing], column)
+        if slack > ISOLATION:
+            return none
+        slacks.append(slack)
+    if cut.rank == 1 and not ((margins[0] > 0) == cut.live).float().mean() > 1 - DRIFT:
+        return none
+
+    unscaled = torch.linalg.solve(found.mixing, cut.right)
+    from_mixing = torch.linalg.inv(found.mixing).norm(dim=1) * (deltas.new_tensor(slacks) * unscaled.norm(dim=1)).norm()
+    true_deltas = deltas / cut.rows
+    from_rounding = torch.linalg.pinv(true_deltas).norm(dim=0) * cut.spectrum.noise * math.sqrt(cut.basis.shape[1])
+    errors = (from_mixing / math.sqrt(max(1, cut.rank - 1)) + from_rounding) / unscaled.norm(dim=1)
+    # The input is divided by its constant coordinate, whose error it inherits.
+    errors = errors * (1 + found.coordinates.norm(dim=1) / math.sqrt(cut.basis.shape[1]))
+    return ((errors < TOLERANCE) & _single(cut, found, true_deltas * (unscaled @ cut.last)[:, None])).cpu()
+
+
+def _slack(rows: Tensor, column: Tensor) -> float:
+    """How far `column` may be from the one direction that vanishes on `rows`. Infinite if there is room for two."""
+    rank = len(column)
+    if len(rows) < rank - 1 + SPARE_UNITS:
+        return math.inf
+    second = torch.linalg.svdvals(rows)[-2].item()
+    return float((rows @ column).norm()) / second if second > 1e-4 else math.inf
+
+
+def _single(cut: Cut, found: Unmixed, deltas: Tensor) -> Tensor:
+    """Whether each recovered sample is one sample.
+
+    Two inputs with the same masks and proportional deltas leave only their weighted mean in the gradient. That
+    cannot have happened if the rank is the stated batch size. Otherwise the delta's size must be that of one sample.
+    """
+    evidence, every = cut.evidence, torch.ones(cut.rank, dtype=torch.bool, device=deltas.device)
+    if evidence.observation.protocol.samples == cut.rank:
+        return every
+    if not (evidence.one_step and is_classifier(evidence)):
+        return ~every
+    z = (found.coordinates @ cut.planes.T).float().requires_grad_()
+    outputs = cut.head(cut.rank).forward(z).outputs
+    fits, sizes = [], []
+    for label in range(outputs.shape[1]):
+        slope = outputs.detach().double().softmax(1) - F.one_hot(torch.tensor(label), outputs.shape[1]).to(deltas)
+        returned = torch.autograd.grad(outputs, z, slope.float(), retain_graph=True)[0].double()
+        fits.append(F.cosine_similarity(returned, deltas, eps=1e-300))
+        sizes.append(deltas.norm(dim=1) / returned.norm(dim=1))
+    fit, label = torch.stack(fits).max(0)
+    size = torch.stack(sizes).gather(0, label[None])[0]
+    # A lone sample has nothing to be compared with, but in a mean gradient of one its size is 1.
+    unit = size.median() if cut.rank > 2 else size.min() if cut.rank == 2 else 1.0
+    alike = ((size / unit).log().abs() < 0.05) & (fit > 1 - 1e-4)
+    return alike & (outputs.shape[1] > 2 or alike.all())

@@ -1,0 +1,41 @@
+"""Fills in a pruned gradient. It had low rank, and every dropped entry is known to have been small."""
+
+import dataclasses
+
+import torch
+
+from fedsim.attacks.evidence import Evidence
+from fedsim.attacks.hull import Spectrum, decompose
+from fedsim.attacks.layers import Layer
+from fedsim.attacks.search import Deadline
+from fedsim.core.errors import AttackError
+
+K = dict(steps=400, mom=0.9, p0=0.3, p1=0.003)
+
+
+def complete(evidence: Evidence, layer: Layer, *, affine: bool, deadline: Deadline) -> Spectrum:
+    """Alternate, with momentum, between the intervals and the matrices of the batch's rank.
+
+    Dropped entries are also pulled toward zero, hard at first and then hardly at all.
+    """
+    assert evidence.intervals
+    sides = (evidence.gradient, evidence.intervals.low, evidence.intervals.high)
+    blocks = [layer.augmented(side) if affine else layer.matrix(side[layer.weight]) for side in sides]
+    unit = blocks[0].abs().max().item()
+    if int((blocks[1] == blocks[2]).sum()) < 0.2 * evidence.samples * sum(blocks[0].shape):
+        raise AttackError(f"pruning left too little of {layer.weight}")
+    received, low, high = ((block / unit).float() for block in blocks)
+    first = decompose(received, evidence.samples).leading(evidence.samples)
+    basis = first.basis.float()
+    estimate = previous = received
+    for step in range(K["steps"]):
+        if not deadline.left:
+            break
+        pull = K["p0"] * (K["p1"] / K["p0"]) ** (step / K["steps"])
+        filled = torch.lerp(previous, estimate, 1 + K["mom"]).mul_(1 - pull).clamp_(low, high)
+        left = torch.linalg.qr(filled @ basis.T)[0]
+        basis = left.T @ filled
+        estimate, previous = left @ basis, estimate
+    filled = estimate.clamp(low, high)
+    spectrum = decompose(filled.double() * unit, evidence.samples).leading(evidence.samples)
+    return dataclasses.replace(spectrum, clean=False, noise=(filled - estimate)[low == high].std().item() * unit)

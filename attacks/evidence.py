@@ -1,0 +1,223 @@
+"""Reads an update: which gradient it amounts to, and what a defense has done to it."""
+
+import copy
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from fedsim.attacks.hull import Spectrum, decompose
+from fedsim.attacks.layers import Layer, Structure, find_structure
+from fedsim.attacks.lossy import Intervals, find_intervals
+from fedsim.core.errors import AttackError
+from fedsim.core.observation import Observation, Protocol
+from fedsim.core.tensors import Tensors, floating, norm
+
+MAX_SAMPLES = 512
+"""The most samples that an attack reconstructs from one update."""
+_MAX_SPECTRUM = 4096
+"""A layer whose gradient is larger than this both ways is not decomposed: it would take minutes."""
+
+
+@dataclass
+class Evidence:
+    observation: Observation
+    model: nn.Module
+    """With the weights at which `gradient` is best matched."""
+    gradient: Tensors
+    """A mean gradient where `scaled`, and otherwise some multiple of one. Kept in the precision in which it came."""
+    scaled: bool
+    buffers: Tensors
+    """Changes of BatchNorm's running statistics."""
+    intervals: Intervals | None
+    """Where pruning or quantisation leaves entries uncertain."""
+    structure: Structure
+    samples: int = 1
+    noise: float = 0.0
+    """Standard deviation of the noise on each entry of `gradient`."""
+    notes: list[str] = field(default_factory=list)
+    _spectra: dict[str, Spectrum] = field(default_factory=dict)
+
+    @property
+    def one_step(self) -> bool:
+        protocol = self.observation.protocol
+        return protocol.sends == "gradient" or protocol.steps == 1
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.gradient.values())).device
+
+    @property
+    def noise_share(self) -> float:
+        """The share of the gradient's energy that is noise."""
+        return min(0.999, self.noise**2 * self.entries / norm(self.gradient) ** 2)
+
+    @property
+    def entries(self) -> int:
+        return sum(value.numel() for value in self.gradient.values())
+
+    def linear_layers(self) -> list[Layer]:
+        """Those with a spectrum worth reading."""
+        layers = [layer for layer in self.structure.layers if layer.is_linear]
+        return [layer for layer in layers if min(layer.matrix(self.gradient[layer.weight]).shape) <= _MAX_SPECTRUM]
+
+    def spectrum(self, layer: Layer) -> Spectrum:
+        """Of ``[G, g]``."""
+        if layer.weight not in self._spectra:
+            keep = min(MAX_SAMPLES, self.observation.protocol.samples or 1) * layer.rows
+            self._spectra[layer.weight] = decompose(layer.augmented(self.gradient), keep)
+        return self._spectra[layer.weight]
+
+
+def examine(observation: Observation, device: torch.device) -> Evidence:
+    protocol, model = observation.protocol, copy.deepcopy(observation.model).to(device)
+    parameters = dict(model.named_parameters())
+    update = {key: value.to(device) for key, value in floating(observation.update).items()}
+    sent = {key: value for key, value in update.items() if key in parameters}
+    intervals = find_intervals(sent)
+    if not (intervals and intervals.pruned):
+        sent = {key: value for key, value in sent.items() if value.any()}  # frozen layers
+    if not any(value.any() for value in sent.values()):
+        raise AttackError("the update holds no gradient of any parameter")
+    structure = find_structure(model, sent, observation.space.shape, protocol.samples or 1)
+    defenses = [defense["name"] for defense in protocol.defenses or ()]
+    evidence = Evidence(
+        observation=observation,
+        model=model,
+        gradient=sent,
+        scaled=protocol.defenses is not None and set(defenses) <= {"prune", "noise"},
+        buffers={key: value.float() for key, value in update.items() if key not in parameters and value.any()},
+        intervals=intervals,
+        structure=structure,
+        noise=_declared_noise(protocol),
+    )
+    if protocol.sends == "difference":
+        _to_gradient(evidence)
+    if intervals:
+        evidence.notes.append(intervals.note)
+    elif not evidence.noise:
+        evidence.noise = _measured_noise(evidence)
+    if evidence.noise_share > 1e-4:
+        ratio = 10 * math.log10(1 / evidence.noise_share - 1)
+        evidence.notes.append(
+            f"The update is noisy: its signal-to-noise ratio is {'at most ' * (ratio < -25)}{ratio:.0f} dB."
+        )
+    evidence.samples = _count_samples(evidence)
+    if evidence.samples != (protocol.samples or 1):
+        evidence.structure = find_structure(model, sent, observation.space.shape, evidence.samples)
+    return evidence
+
+
+def _to_gradient(evidence: Evidence) -> None:
+    """SGD gives ``after - before = decay × before - gain × (a weighted mean of the steps' gradients)``.
+
+    The mean is matched halfway between the two sets of weights (Zhu et al., 2023).
+    """
+    protocol, parameters = evidence.observation.protocol, dict(evidence.model.named_parameters())
+    change = evidence.gradient
+    gain, decay = 1.0, 0.0
+    known = None not in (protocol.lr, protocol.steps, protocol.momentum, protocol.weight_decay)
+    if protocol.lr and protocol.steps:
+        gain, decay = _sgd_response(protocol.lr, protocol.steps, protocol.momentum or 0, protocol.weight_decay or 0)
+    evidence.scaled &= known
+    if not evidence.intervals and protocol.weight_decay != 0 and not evidence.scaled:  # clipping shrinks the decay too
+        decay = _measured_decay(evidence)
+    with torch.no_grad():
+        drift = {key: decay * parameters[key].double() for key in change}
+        evidence.gradient = {key: (drift[key] - value) / gain for key, value in change.items()}
+        if evidence.intervals:
+            evidence.intervals = evidence.intervals.mapped(lambda key, bound: ((drift[key] - bound) / gain).float())
+        noisy = evidence.noise**2 * evidence.entries / norm(change) ** 2
+        if not evidence.one_step:
+            for key, value in change.items():
+                parameters[key].add_(value.float(), alpha=0.5 * max(0.0, 1 - noisy) * (1 - 1 / (protocol.steps or 4)))
+    evidence.noise /= gain
+
+
+def _sgd_response(lr: float, steps: int, momentum: float, weight_decay: float) -> tuple[float, float]:
+    """How far a constant unit gradient moves a weight, and how weight decay alone changes a weight of 1."""
+
+    def final(weight: float, gradient: float) -> float:
+        velocity = 0.0
+        for _ in range(steps):
+            velocity = momentum * velocity + gradient + weight_decay * weight
+            weight -= lr * velocity
+        return weight
+
+    return -final(0.0, 1.0), final(1.0, 0.0) - 1
+
+
+def _measured_decay(evidence: Evidence) -> float:
+    """The multiple of the old weights whose removal leaves the first wide layer's change with the lowest rank."""
+    layers = [layer for layer in evidence.linear_layers() if min(layer.augmented(evidence.gradient).shape) >= 32]
+    if not layers:
+        return 0.0
+    change, weights = (
+        layers[0].augmented(source).detach().double() for source in (evidence.gradient, evidence.model.state_dict())
+    )
+    rank, decay = min(evidence.observation.protocol.samples or MAX_SAMPLES, min(change.shape) * 3 // 4), 0.0
+    for _ in range(6):
+        top = decompose(change - decay * weights, rank)
+        left, basis = top.left[:, :rank], top.basis[:rank]
+        rest = weights - left @ (left.T @ weights)
+        rest -= (rest @ basis.T) @ basis
+        step = ((change - decay * weights) * rest).sum().item() / (rest.square().sum().item() + 1e-300)
+        decay += step
+        if abs(step) < 1e-9:
+            break
+    return min(decay, 0.0)
+
+
+def _declared_noise(protocol: Protocol) -> float:
+    """Zero where it is unknown: a later clip shrinks it by an unknown factor."""
+    variance = 0.0
+    for defense in protocol.defenses or ():
+        if defense["name"] == "noise":
+            variance += (defense["multiplier"] * (defense["scale"] or 1.0)) ** 2
+        elif defense["name"] == "clip" and variance:
+            return 0.0
+    return math.sqrt(variance)
+
+
+def _measured_noise(evidence: Evidence) -> float:
+    """Noise leaves no entry zero, and lifts the floor of a low-rank gradient's spectrum."""
+    layers = [layer for layer in evidence.linear_layers() if layer.convolution is None]
+    if not layers or sum(int((value == 0).sum()) for value in evidence.gradient.values()) > 1e-3 * evidence.entries:
+        return 0.0
+    spectrum = evidence.spectrum(max(layers, key=lambda layer: min(evidence.gradient[layer.weight].shape)))
+    return spectrum.noise if spectrum.rank < spectrum.capacity / 2 or spectrum.clean else 0.0
+
+
+def _count_samples(evidence: Evidence) -> int:
+    observation = evidence.observation
+    if known := observation.protocol.samples or (observation.labels is not None and len(observation.labels)):
+        if known > MAX_SAMPLES:
+            evidence.notes.append(f"Searched for {MAX_SAMPLES} of the {known} samples behind the update.")
+        return min(known, MAX_SAMPLES)
+    layers = [layer for layer in evidence.linear_layers() if layer.convolution is None]
+    if not layers:
+        evidence.notes.append("No linear layer shows the batch size, so 1 was assumed. Give --batch-size.")
+        return 1
+    if evidence.intervals and evidence.intervals.pruned:
+        count, how = evidence.intervals.rank(layers, evidence.gradient), "a rough estimate from the surviving entries"
+    else:
+        # Later layers see a sample anew at every local step, so only the first counts it once.
+        candidates = layers if evidence.one_step else layers[:1]
+        layer = max(candidates, key=lambda layer: evidence.spectrum(layer).rank / layer.rows)
+        spectrum = evidence.spectrum(layer)
+        centred = evidence.structure.batch_statistics and layer is layers[0] and len(layers) > 1
+        count = math.ceil(spectrum.rank / layer.rows) + (centred and is_centred(evidence, layer))
+        sure = spectrum.clean and spectrum.rank < spectrum.capacity - 1
+        how = f"the rank of the gradient of {layer.weight}" + ("" if sure else ", which may be too low")
+    count = min(max(count, 1), MAX_SAMPLES)
+    evidence.notes.append(f"Took the batch size to be {count}: {how}.")
+    return count
+
+
+def is_centred(evidence: Evidence, layer: Layer) -> bool:
+    """Whether BatchNorm in training mode follows: the deltas then sum to zero, and only the centred batch shows."""
+    gradient, weight = evidence.gradient[layer.weight], evidence.model.get_parameter(layer.weight)
+    along: Tensor = nn.functional.cosine_similarity(gradient.flatten(1), weight.flatten(1).to(gradient), dim=1)
+    # Scaling a unit's weights then changes nothing, so the gradient is orthogonal to them.
+    return evidence.structure.batch_statistics and along.abs().mean().item() * weight[0].numel() ** 0.5 < 0.05

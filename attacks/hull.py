@@ -1,0 +1,73 @@
+"""The subspace that a linear layer's gradient confines its inputs to.
+
+For inputs ``A`` (B×d) and output deltas ``Δ`` (B×m), ``[G, g] = Δᵀ[A, 1]``. Wherever ``Δ`` has rank B, the
+rows of ``[A, 1]`` therefore span exactly the row space of ``[G, g]``. That is the affine hull of the batch.
+Without ``g`` it is the linear span.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+GAP = 20.0
+"""A fall by this factor from one singular value to the next separates signal from rounding."""
+FLOOR = 3e-8
+"""Singular values below this share of the largest are float32 rounding."""
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """``matrix ≈ left @ diag(values) @ basis``, in float64."""
+
+    left: Tensor
+    values: Tensor
+    basis: Tensor
+    rank: int
+    """Directions that stand out from rounding and noise."""
+    capacity: int
+    """The largest rank that the rows and columns in use could have."""
+    noise: float
+    """Standard deviation of an entry, estimated from the other directions."""
+    clean: bool
+    """Whether a gap, and not a noise floor, ends the signal."""
+
+    def leading(self, count: int) -> "Spectrum":
+        return replace(self, left=self.left[:, :count], values=self.values[:count], basis=self.basis[:count])
+
+
+def decompose(matrix: Tensor, keep: int = 0) -> Spectrum:
+    """The leading directions of `matrix`: as many as its rank, and at least `keep` where it has that many."""
+    matrix = matrix.double()
+    rows, columns = int(matrix.any(1).sum()), int(matrix.any(0).sum())
+    capacity, wide = min(rows, columns), len(matrix) <= matrix.shape[1]
+    short = matrix if wide else matrix.T
+    squares, vectors = torch.linalg.eigh(short @ short.T)  # far quicker than an SVD, and float64 has digits to spare
+    values = squares.flip(0)[:capacity].clamp(min=0).sqrt()
+    rank, noise, clean = _rank(values, rows, columns)
+    count = max(1, min(max(rank, keep), capacity))
+    vectors = vectors.flip(1)[:, :count]
+    other, values, turn = torch.linalg.svd(short.T @ vectors, full_matrices=False)
+    left, basis = (vectors @ turn.T, other.T) if wide else (other, turn @ vectors.T)
+    return Spectrum(left, values, basis.contiguous(), rank, capacity, noise, clean)
+
+
+def _rank(values: Tensor, rows: int, columns: int) -> tuple[int, float, bool]:
+    """The rank, the noise level, and whether a clear gap gave the rank."""
+    if len(values) < 2:
+        return len(values), 0.0, False
+    taken = torch.arange(len(values), dtype=values.dtype, device=values.device)
+    noise = (values.square().flip(0).cumsum(0).flip(0) / ((rows - taken) * (columns - taken))).sqrt()
+    floored = values.clamp(min=FLOOR * values[0])
+    # Noise of this level reaches the edge of the Marchenko-Pastur law, and no further.
+    edge = 1.05 * noise * ((rows - taken).sqrt() + (columns - taken).sqrt())
+    within = int((values <= edge.clamp(min=3 * FLOOR * values[0])).int().argmax())
+    gaps = (floored[:-1] > GAP * floored[1:]).nonzero()[:, 0] + 1
+    gaps = gaps[floored[gaps] < 1e-3 * values[0]]
+    if len(gaps):
+        return int(gaps[-1]), float(noise[gaps[-1]]), True
+    if values[within] < 10 * FLOOR * values[0]:
+        return int((values > 10 * FLOOR * values[0]).sum()), float(noise[within]), True
+    if within > 0.8 * len(values):  # so few directions are left that they say nothing about noise
+        return len(values), 0.0, False
+    return within, float(noise[within]), False

@@ -1,0 +1,150 @@
+"""Recovers labels. Under cross-entropy a sample's delta at the outputs is ``(p - y) / B``: its prediction less its label."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedsim.attacks.evidence import Evidence
+from fedsim.attacks.layers import Layer
+from fedsim.attacks.network import Network, Pass
+from fedsim.attacks.priors import Domain
+from fedsim.attacks.search import Variable
+from fedsim.core.observation import Loss
+
+_STAND_INS = 64
+
+
+def is_classifier(evidence: Evidence) -> bool:
+    outputs = evidence.structure.outputs
+    return evidence.observation.loss in (F.cross_entropy, F.nll_loss) and len(outputs) == 1 and outputs[0] > 1
+
+
+def output_layer(evidence: Evidence) -> Layer | None:
+    """The layer whose gradient has a row for each output, if it was sent."""
+    layers = evidence.structure.layers
+    if layers and layers[-1].convolution is None and layers[-1].rows == 1:
+        return layers[-1] if (len(evidence.gradient[layers[-1].weight]),) == evidence.structure.outputs else None
+    return None
+
+
+def count_labels(evidence: Evidence, network: Network, samples: int) -> Tensor:
+    """Sorted labels from ``g = mean(p) - counts / B``, where random inputs stand in for ``mean(p)``.
+
+    Exact on an untrained model, which predicts much the same for every input. On a trained one it is a first guess.
+    """
+    if (granted := evidence.observation.labels) is not None:
+        return granted[torch.arange(samples) * len(granted) // samples].to(evidence.device)
+    with torch.no_grad():
+        seen = network.forward(Domain(evidence.observation.space, evidence.device).typical(_STAND_INS))
+    prediction = seen.outputs.detach().softmax(1).mean(0).double()
+    layer = output_layer(evidence)
+    if layer is None:
+        return _allot(torch.ones_like(prediction), samples)
+    gradient = layer.augmented(evidence.gradient).double()
+    if layer.bias and evidence.noise_share < 1e-3 and not evidence.intervals:
+        excess = gradient[:, -1]
+    else:  # every column is roughly g times a mean feature, and together they outvote noise and pruning
+        features = _augment(seen.inputs[layer.weight].detach(), layer).mean(0).double()
+        excess = gradient @ features / features.square().sum().clamp(min=1e-30)
+    scales = torch.ones(1).to(excess)
+    if not evidence.scaled:
+        # No count is negative, which bounds the hidden scale. Above that, take the one that gives the roundest counts.
+        least = (excess / (prediction + 0.1 / len(prediction))).max().clamp(min=1e-30)
+        scales = least * torch.logspace(-0.1, 1, 200).to(excess)
+    counts = samples * (prediction - excess / scales[:, None])
+    error = (counts - counts.round().clamp(min=0)).norm(dim=1) * scales / scales[0]
+    return _allot(counts[error.argmin()], samples)
+
+
+def _allot(counts: Tensor, samples: int) -> Tensor:
+    """The whole counts, `samples` in all, that are nearest to `counts`."""
+    surplus = counts[:, None] - torch.arange(samples).to(counts)
+    return (surplus.flatten().topk(samples).indices // samples).sort().values
+
+
+def solve_deltas(evidence: Evidence, seen: Pass) -> Tensor | None:
+    """Each sample's output delta, by least squares from the last layer's ``[G, g] = Δᵀ[A, 1]``."""
+    layer = output_layer(evidence)
+    if layer is None:
+        return None
+    features = _augment(seen.inputs[layer.weight].detach(), layer).double()
+    gram = features @ features.T
+    gram += 1e-9 * gram.diagonal().mean() * torch.eye(len(gram)).to(gram) + 1e-30 * torch.eye(len(gram)).to(gram)
+    deltas: Tensor = torch.linalg.solve(gram, features @ layer.augmented(evidence.gradient).double().T)
+    return deltas.float()
+
+
+def _augment(inputs: Tensor, layer: Layer) -> Tensor:
+    return F.pad(inputs, (0, 1), value=1.0) if layer.bias else inputs
+
+
+class SoftLabels:
+    """Labels as points of the simplex. With `lr` 0 they stay as given."""
+
+    def __init__(self, labels: Tensor, classes: int, lr: float) -> None:
+        self.shares = F.one_hot(labels, classes).float()
+        self.variables = [Variable(self.shares, lr, _to_simplex)] if lr else []
+
+    def deltas(self, outputs: Tensor, samples: int) -> Tensor:
+        return (outputs.softmax(1) - self.shares) / samples
+
+
+def _to_simplex(shares: Tensor) -> None:
+    ordered = shares.sort(dim=1, descending=True).values
+    levels = (ordered.cumsum(1) - 1) / torch.arange(1, shares.shape[1] + 1, device=shares.device)
+    shares.sub_(levels.amax(1, keepdim=True)).clamp_(min=0)
+
+
+class FreeDeltas:
+    """The output deltas themselves as unknowns. That needs no labels, no loss, and neither the update's scale nor its sign."""
+
+    def __init__(self, deltas: Tensor, lr: float) -> None:
+        self.values = deltas / deltas.square().mean().sqrt().clamp(min=1e-30)
+        self.variables = [Variable(self.values, lr)]
+
+    def deltas(self, outputs: Tensor, samples: int) -> Tensor:
+        return self.values / samples
+
+
+def read_labels(evidence: Evidence, seen: Pass, deltas: Tensor | None = None) -> Tensor:
+    """The labels that explain these output `deltas`, which default to those that the last layer implies."""
+    deltas = solve_deltas(evidence, seen) if deltas is None else deltas.detach()
+    if deltas is None:
+        return seen.outputs.flatten(1).argmax(1)
+    if is_classifier(evidence):
+        return (-deltas if is_reversed(deltas) else deltas).argmin(1)
+    return _fit_targets(evidence.observation.loss, seen.outputs, deltas)
+
+
+def is_reversed(deltas: Tensor) -> bool:
+    """A true delta has one negative entry, as large as all the rest. Two classes cannot show the sign."""
+    return bool(F.normalize(deltas - deltas.mean(1, keepdim=True)).pow(3).sum(1).mean() > 0.1)
+
+
+def _fit_targets(loss: Loss, outputs: Tensor, deltas: Tensor) -> Tensor:
+    """Under a user's loss: the class whose delta points the same way, or else real-valued targets by Newton's method."""
+    outputs = outputs.detach().requires_grad_()
+
+    def slope(targets: Tensor) -> Tensor:
+        return torch.autograd.grad(loss(outputs, targets), outputs, create_graph=targets.requires_grad)[0]
+
+    if outputs.ndim == 2 and outputs.shape[1] > 1 and _takes_classes(loss, outputs):
+        classes = (torch.full((len(outputs),), label, device=outputs.device) for label in range(outputs.shape[1]))
+        return torch.stack([F.cosine_similarity(slope(labels), deltas) for labels in classes]).argmax(0)
+    targets = torch.full_like(outputs, 0.5).requires_grad_()
+    for _ in range(5):
+        error = slope(targets) - deltas
+        (rate,) = torch.autograd.grad(error.sum(), targets, materialize_grads=True)
+        targets = (targets - (error / rate).nan_to_num(0, 0, 0)).detach().requires_grad_()
+    return targets.detach().squeeze(1)
+
+
+def _takes_classes(loss: Loss, outputs: Tensor) -> bool:
+    """Tried on a batch that no broadcast can match to the outputs by accident."""
+    rows = outputs.shape[1] + 1
+    try:
+        with torch.no_grad():
+            loss(outputs[:1].expand(rows, -1), torch.zeros(rows, dtype=torch.long, device=outputs.device))
+    except (RuntimeError, ValueError, IndexError, TypeError):
+        return False
+    return True

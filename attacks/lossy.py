@@ -1,0 +1,95 @@
+"""Recognises pruning and quantisation from the update alone. Each leaves an entry known only up to an interval."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedsim.attacks.hull import decompose
+from fedsim.attacks.layers import Layer
+from fedsim.core.tensors import Tensors
+
+MAX_LEVELS = 1024
+"""Finer quantisation is left to act as the slight noise that it is."""
+_SAMPLE = 200_000
+
+
+@dataclass(frozen=True)
+class Intervals:
+    low: Tensors
+    high: Tensors
+    pruned: bool
+    note: str
+
+    def mapped(self, decreasing: Callable[[str, Tensor], Tensor]) -> "Intervals":
+        low, high = ({key: decreasing(key, bound) for key, bound in side.items()} for side in (self.high, self.low))
+        return Intervals(low, high, self.pruned, self.note)
+
+    def rank(self, layers: Sequence[Layer], gradient: Tensors) -> int:
+        """Pruning adds to a spectrum much as noise does. The densest block of a layer suffers least."""
+        ranks = []
+        for layer in layers:
+            matrix = layer.augmented(gradient)
+            for axis in (0, 1):
+                kept = (matrix != 0).sum(1 - axis).argsort(descending=True)
+                matrix = matrix.index_select(axis, kept[: max(16, len(kept) // 4)])
+            if matrix.any():
+                values = decompose(matrix, 128).values
+                falls = values[:-1] / values[1:].clamp(min=1e-7 * values[0])
+                late = falls.log() * torch.arange(1, len(values), device=values.device).clamp(max=min(len(values), 64))
+                ranks.append(int(late[: max(1, len(late) * 3 // 4)].argmax()) + 1 if len(late) else 1)
+        return max(ranks, default=1)
+
+
+def find_intervals(update: Tensors) -> Intervals | None:
+    largest = sorted(update.values(), key=lambda value: -int(value.count_nonzero()))
+    if not largest or not largest[0].any():
+        return None
+    if levels := _levels(largest[0]):
+        bounds = {key: _cells(value.float()) for key, value in update.items()}
+        low, high = ({key: pair[side] for key, pair in bounds.items()} for side in (0, 1))
+        return Intervals(
+            low, high, False, f"The update is quantised to {levels} levels, so entries were matched as intervals."
+        )
+    if not _has_cliff(largest[0]):
+        return None
+    # Nothing that was dropped is larger than the least that was kept, whether the top k were taken by layer or overall.
+    least = {key: value[value != 0].abs().min().item() for key, value in update.items() if value.any()}
+    bound = {key: least.get(key, min(least.values())) for key in update}
+    low, high = (
+        {key: value.float().masked_fill(value == 0, sign * bound[key]) for key, value in update.items()}
+        for sign in (-1, 1)
+    )
+    zeros = sum(int((value == 0).sum()) for value in update.values()) / sum(value.numel() for value in update.values())
+    return Intervals(
+        low, high, True, f"The update is pruned ({zeros:.1%} zeros), so dropped entries were only bounded."
+    )
+
+
+def _has_cliff(values: Tensor) -> bool:
+    """ReLUs and blank pixels make zeros too, but then the other entries thin out toward zero. Pruning leaves an edge."""
+    sizes = values[values != 0].abs()
+    if len(sizes) == values.numel():
+        return False
+    return len(sizes[sizes < 1.5 * sizes.min()][:_SAMPLE].unique()) >= 16
+
+
+def _levels(values: Tensor) -> int:
+    """How many evenly spaced values occur, or 0 if the tensor is not quantised."""
+    levels = values.flatten()[:: max(1, values.numel() // _SAMPLE)].double().unique()
+    if not 2 <= len(levels) <= min(MAX_LEVELS, values.numel() // 16):
+        return 0
+    steps = levels.diff() / levels.diff().min()
+    return len(levels) if steps.max() < MAX_LEVELS and (steps - steps.round()).abs().max() < 0.02 else 0
+
+
+def _cells(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The entries that round to each value. Of a mere sign, nothing bounds the size."""
+    levels = values.unique()
+    if len(levels) < 2 or len(levels) > MAX_LEVELS:
+        return values, values
+    if len(levels) <= 3 and levels[0] == -levels[-1]:
+        return torch.where(values > 0, values / 8, values * 8), torch.where(values > 0, values * 8, values / 8)
+    half = levels.diff().min() / 2
+    return values - half, values + half

@@ -1,0 +1,101 @@
+"""What the attacker knows of the inputs beside the gradient. Each prior gives one value a restart."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedsim.attacks.evidence import Evidence
+from fedsim.attacks.network import Pass
+from fedsim.core.spaces import Category, Space, TableSpace
+
+EDGE = 1e-3
+"""Rounds off the corner of total variation at zero."""
+
+
+class Domain:
+    """Where inputs lie, and which of them are plausible."""
+
+    def __init__(self, space: Space, device: torch.device) -> None:
+        self.shape = space.shape
+        self.low, self.high = (bound.to(device) for bound in space.bounds())
+        self.is_picture = len(self.shape) == 3 and min(self.shape[1:]) > 1
+        self.one_hot: Tensor | None = None
+        """For tables with categories: inputs × categorical columns, 1 where the input belongs to the column."""
+        if isinstance(space, TableSpace) and (kinds := [isinstance(c, Category) for c in space.columns]).count(True):
+            widths = torch.tensor([column.width for column in space.columns])
+            self.one_hot = torch.eye(len(widths)).repeat_interleave(widths, 0)[:, kinds].to(device)
+
+    def start(self, samples: int, spread: float) -> Tensor:
+        """Random inputs about the centre. Drawn on the CPU, so that a seed means the same on every device."""
+        inputs = spread * torch.randn(samples, *self.shape).to(self.low.device)
+        middle = torch.where((self.low < 0) & (self.high > 0), 0.0, (self.low + self.high) / 2)
+        return self.project(inputs + middle.nan_to_num(0, 0, 0))
+
+    def typical(self, samples: int) -> Tensor:
+        """Random inputs of about the size of real ones. Pictures get the falling spectrum of photographs."""
+        if not self.is_picture:
+            return self.start(samples, 1.0)
+        channels, *size = self.shape
+        octaves = [torch.randn(samples, 1, n, n) + 0.4 * torch.randn(samples, channels, n, n) for n in (1, 2, 4, 8, 16)]
+        inputs = sum((F.interpolate(octave, size, mode="bilinear") for octave in octaves), torch.zeros(1)) * 0.55
+        return self.project(inputs.to(self.low.device) + self.start(1, 0.0))
+
+    def project(self, inputs: Tensor) -> Tensor:
+        """In place: into the box, with each categorical column summing to one."""
+        if self.one_hot is not None:
+            active = self.one_hot.any(1).expand_as(inputs)
+            for _ in range(4):  # Michelot's projection onto the simplex; a few rounds come close enough
+                level = ((inputs * active) @ self.one_hot - 1) / (active.float() @ self.one_hot).clamp(min=1)
+                active = active & (inputs > level @ self.one_hot.T)
+            inputs.sub_(level @ self.one_hot.T)
+        return inputs.clamp_(self.low, self.high)
+
+    def roughness(self, inputs: Tensor, restarts: int) -> Tensor:
+        """Total variation for pictures. Otherwise the size of the numbers, and how far categories are from one-hot."""
+        if self.is_picture:
+            steps = [inputs.diff(dim=axis).square().mean(1).add(EDGE).sqrt() for axis in (2, 3)]
+            return steps[0].view(restarts, -1).mean(1) + steps[1].view(restarts, -1).mean(1)
+        cost = inputs.square() / 2
+        if self.one_hot is not None:
+            cost = torch.where(self.one_hot.any(1), 4 * inputs * (1 - inputs), cost)
+        return cost.view(restarts, -1).mean(1)
+
+
+def statistics_misfit(evidence: Evidence, seen: Pass) -> Tensor:
+    """How badly the guess's batch statistics explain the change that BatchNorm's running statistics went through."""
+    before, steps = evidence.observation.model.state_dict(), evidence.observation.protocol.steps or 1
+    guesses, targets = [], []
+    for mean_key, (inputs, momentum) in seen.statistics.items():
+        variance, mean = torch.var_mean(inputs, dim=[0, *range(2, inputs.ndim)])
+        for key, value in ((mean_key, mean), (mean_key.removesuffix("mean") + "var", variance)):
+            if key in evidence.buffers:
+                target = evidence.buffers[key]
+                change = (1 - (1 - momentum) ** steps) * (value - before[key].to(value)) * (target != 0)
+                guesses.append(change / target.norm())
+                targets.append(target / target.norm())
+    if not guesses:
+        return torch.zeros(1, device=evidence.device)
+    guess, target = torch.cat(guesses), torch.cat(targets)
+    scale = 1.0 if evidence.scaled else (target.norm() / guess.norm()).detach()
+    return ((scale * guess - target).square().sum() / len(targets))[None]
+
+
+class Hulls:
+    """The distance of each linear layer's inputs from the subspace that its gradient confines them to."""
+
+    def __init__(self, evidence: Evidence, *, affine: bool) -> None:
+        from fedsim.attacks.subspace import hull_basis, hull_layers
+
+        self.affine = affine
+        self.bases = {layer: hull_basis(evidence, layer, affine=affine).float() for layer in hull_layers(evidence)}
+
+    def __call__(self, seen: Pass, restarts: int) -> Tensor:
+        total = torch.zeros(restarts, device=seen.outputs.device)
+        for layer, basis in self.bases.items():
+            inputs = seen.inputs[layer.weight]
+            inputs = inputs.reshape(restarts, -1, inputs.shape[-1])
+            if basis.shape[1] > inputs.shape[2]:
+                inputs = F.pad(inputs, (0, 1), value=1.0)
+            outside = inputs - inputs @ basis.T @ basis
+            total = total + outside.square().sum((1, 2)) / (inputs.detach().square().sum((1, 2)) + 1e-12)
+        return total / max(1, len(self.bases))

@@ -1,0 +1,105 @@
+"""The optimisation loop that every matching attack shares."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Optimizer = Literal["adam", "signed", "lbfgs"]
+
+SOLVED = 1e-7
+"""A misfit this small is float32 rounding, so the search stops once it stays there."""
+_CALM_STEPS = 10
+
+
+@dataclass(frozen=True)
+class Variable:
+    value: Tensor
+    lr: float
+    project: Callable[[Tensor], object] = lambda value: None
+    """Moves the value, in place, back into its feasible set."""
+    signed: bool = False
+    momentum: float = 0.9
+
+
+@dataclass(frozen=True)
+class Deadline:
+    """A moment on the monotonic clock. Without one, a search depends on its steps alone and is repeatable."""
+
+    at: float = math.inf
+
+    @classmethod
+    def after(cls, seconds: float | None) -> "Deadline":
+        return cls() if seconds is None else cls(time.monotonic() + seconds)
+
+    @property
+    def left(self) -> float:
+        return max(0.0, self.at - time.monotonic())
+
+    def share(self, fraction: float) -> "Deadline":
+        return Deadline.after(fraction * self.left)
+
+
+Objective = Callable[[float], tuple[Tensor, Tensor]]
+"""From progress in [0, 1] to the loss and the misfit without priors, each with one entry a restart."""
+
+
+def minimise(objective: Objective, variables: Sequence[Variable], steps: int, deadline: Deadline) -> None:
+    """Adam on a cosine schedule. Progress follows the clock when that runs out sooner, so a short search still anneals."""
+    values = [variable.value.requires_grad_() for variable in variables]
+    means, squares = ([torch.zeros_like(value) for value in values] for _ in range(2))
+    span, calm = deadline.left, 0
+    for step in range(steps):
+        progress = step / steps if span == math.inf else max(step / steps, 1 - deadline.left / (span + 1e-9))
+        if progress >= 1:
+            break
+        loss, misfit = objective(progress)
+        calm = calm + 1 if misfit.nan_to_num(1.0).min() < SOLVED else 0
+        if calm == _CALM_STEPS or not misfit.isfinite().any():
+            break
+        gradients = torch.autograd.grad(loss.sum(), values, materialize_grads=True)
+        rate = (1 + math.cos(math.pi * progress)) / 2 * math.sqrt(1 - 0.99 ** (step + 1))
+        with torch.no_grad():
+            for variable, gradient, mean, square in zip(variables, gradients, means, squares, strict=True):
+                gradient = gradient.sign() if variable.signed else gradient
+                mean.lerp_(gradient, 1 - variable.momentum)
+                square.mul_(0.99).addcmul_(gradient, gradient, value=0.01)
+                variable.value.addcdiv_(
+                    mean, square.sqrt().add_(1e-15), value=-rate * variable.lr / (1 - variable.momentum ** (step + 1))
+                )
+                variable.project(variable.value)
+
+
+def minimise_lbfgs(objective: Objective, variables: Sequence[Variable], steps: int, deadline: Deadline) -> None:
+    """L-BFGS in stages. Within a stage the objective stays fixed, as a line search needs."""
+    stages = max(1, steps // 100)
+    values = [variable.value.requires_grad_() for variable in variables]
+    for stage in range(stages):
+        scale: list[float] = []
+
+        def closure(progress: float = stage / stages, scale: list[float] = scale) -> Tensor:
+            if not deadline.left:
+                raise TimeoutError
+            loss = objective(progress)[0].sum()
+            scale += scale or [1 / max(abs(loss.item()), 1e-30)]
+            for value, gradient in zip(
+                values, torch.autograd.grad(loss * scale[0], values, materialize_grads=True), strict=True
+            ):
+                value.grad = gradient.contiguous()
+            return loss.detach() * scale[0]
+
+        budget = steps // stages
+        try:
+            torch.optim.LBFGS(
+                values, max_iter=budget, max_eval=budget, history_size=20, line_search_fn="strong_wolfe"
+            ).step(closure)
+        except TimeoutError:
+            break
+        finally:
+            with torch.no_grad():
+                for variable in variables:
+                    variable.project(variable.value)

@@ -1,0 +1,107 @@
+"""From a layer's hull to the samples in it: which searches run, in which order, and when to stop."""
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+
+from fedsim.attacks.certificate import certify
+from fedsim.attacks.coordinates import match_coordinates
+from fedsim.attacks.engine import Candidate, Recipe, match
+from fedsim.attacks.evidence import Evidence
+from fedsim.attacks.inversion import is_transparent, lift
+from fedsim.attacks.search import Deadline
+from fedsim.attacks.subspace import Cut, find_cut
+from fedsim.attacks.unmixing import Unmixed, Unmixer
+
+SOLVED = 3e-3
+"""A sample with a smaller error is taken as found. Wrong ones lie above 0.03."""
+CROWDED = 0.22
+"""Beyond this many samples a live unit, unmixing from a random start finds nothing, and matching must lead."""
+PATIENCE = 4
+"""Repairs in a row that may fail to improve the result."""
+MAX_REPAIRS = 16
+
+
+def find_samples(
+    rounds: list[Evidence],
+    recipe: Recipe,
+    deadline: Deadline,
+    *,
+    affine: bool,
+    method: Callable[[Cut, Deadline], Unmixed],
+) -> Candidate:
+    """Separate the samples at the first linear layer, take them back to the inputs, and finish by matching if need be."""
+    evidence = rounds[0]
+    cut = find_cut(evidence, deadline.share(0.2), affine=affine)
+    transparent, clean = is_transparent(cut), cut.spectrum.clean
+    unmixed = method(cut, deadline.share(0.9 if transparent and clean else 0.4))
+    solved = int((unmixed.errors < SOLVED).sum()) if clean else 0
+    kind = "linear" if cut.last is None else "affine"
+    evidence.notes.append(
+        f"Searched the {kind} hull of {cut.layer.weight}"
+        + (f" and separated {solved} of {cut.rank} samples." if clean else ", which is known only roughly.")
+    )
+    found = lift(cut, unmixed.coordinates, deadline.share(0.6))
+    if cut.last is not None and cut.rank >= min(evidence.samples, len(cut.basis.T)) * 0.9 and solved >= 0.75 * cut.rank:
+        certified = certify(cut, unmixed) if transparent else None
+        if certified is not None and certified.any():
+            evidence.notes.append(f"The update itself proves {int(certified.sum())} of them exact.")
+        return dataclasses.replace(found, settled=True, certified=certified)
+    return match(rounds, dataclasses.replace(recipe, steps=max(1, recipe.steps // 2)), deadline, start=found)
+
+
+def separate(cut: Cut, deadline: Deadline) -> Unmixed:
+    """One search from a random start."""
+    unmixer = Unmixer(cut)
+    return _finish(unmixer, _from_scratch(unmixer, deadline.share(0.7), by_matching=_crowded(unmixer)), deadline)
+
+
+def separate_and_repair(cut: Cut, deadline: Deadline) -> Unmixed:
+    """Search, then hold the good samples fixed and search again for the rest, for as long as that helps."""
+    unmixer = Unmixer(cut)
+    best = _finish(unmixer, _from_scratch(unmixer, deadline.share(0.5), by_matching=_crowded(unmixer)), deadline)
+    failures = 0
+    for attempt in range(MAX_REPAIRS if cut.spectrum.clean else 1):
+        good = best.errors < SOLVED
+        if good.all() or cut.rank == 1 or failures == PATIENCE or not deadline.left:
+            break
+        if cut.spectrum.clean and not good.any() and attempt % 2 == 0:  # start afresh, the other way first
+            fresh = _from_scratch(unmixer, deadline.share(0.5), by_matching=_crowded(unmixer) == (attempt % 4 == 2))
+        else:
+            keep = good if good.sum() >= cut.rank / 2 else best.errors <= best.errors.median()
+            keep = keep & (
+                torch.rand(cut.rank).to(keep.device) > 0.1 * failures
+            )  # a wrong sample may be hiding among them
+            start = torch.where(keep, best.mixing.float(), unmixer.random())
+            fresh = unmixer.separate(start, _steps(cut), deadline.share(0.5), agreement=failures % 2 == 1, frozen=keep)
+        fresh = _finish(unmixer, fresh, deadline)
+        failures = 0 if fresh.error < 0.9 * best.error else failures + 1
+        best = min(best, fresh, key=lambda result: result.error)
+    return best
+
+
+def _crowded(unmixer: Unmixer) -> bool:
+    return unmixer.cut.rank > max(CROWDED * unmixer.units, 48) or unmixer.cut.gate is None
+
+
+def _steps(cut: Cut) -> int:
+    return 1 if cut.rank == 1 else min(200 + 8 * cut.rank, 1000)
+
+
+def _from_scratch(unmixer: Unmixer, deadline: Deadline, *, by_matching: bool) -> Unmixed:
+    cut = unmixer.cut
+    soft = cut.gate is None or not cut.gate.sharp
+    if not by_matching or cut.rank == 1:
+        return unmixer.separate(unmixer.random(), _steps(cut), deadline, agreement=soft)
+    start = unmixer.mixing_of(match_coordinates(cut, cut.rank, 400 + 10 * cut.rank, deadline.share(0.8)))
+    return unmixer.separate(start, _steps(cut) // 2, deadline, agreement=soft, warm=True)
+
+
+def _finish(unmixer: Unmixer, rough: Unmixed, deadline: Deadline) -> Unmixed:
+    """The exact local step, kept only if the attacker's own error falls. Under noise it would fit the noise."""
+    cut = unmixer.cut
+    if not cut.spectrum.clean or cut.rank == 1:
+        return rough
+    fine = unmixer.polish(rough, deadline) if cut.gate and cut.gate.sharp else unmixer.refine(rough, 400, deadline)
+    return min(rough, fine, key=lambda result: result.error)

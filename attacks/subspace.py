@@ -1,0 +1,151 @@
+"""Which layers' gradients confine their inputs, and a search space made from the first of them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedsim.attacks.completion import complete
+from fedsim.attacks.search import Deadline
+from fedsim.attacks.evidence import Evidence, is_centred
+from fedsim.attacks.hull import Spectrum, decompose
+from fedsim.attacks.layers import Layer
+from fedsim.attacks.network import Gate, Head, Network
+from fedsim.attacks.priors import Domain
+from fedsim.core.errors import AttackError
+
+
+def hull_layers(evidence: Evidence) -> list[Layer]:
+    """The linear layers whose gradient has the rank of the whole batch, and yet leaves directions out.
+
+    A layer with too few outputs, such as the last, has a row space that misses some of the inputs.
+    """
+    layers = []
+    for layer in evidence.linear_layers():
+        rows = evidence.samples * layer.rows
+        outputs, inputs = layer.matrix(evidence.gradient[layer.weight]).shape
+        if rows >= outputs or rows >= inputs or is_centred(evidence, layer) or (layers and not evidence.one_step):
+            continue
+        spectrum = evidence.spectrum(layer)
+        if rows < spectrum.capacity and (not spectrum.clean or spectrum.rank <= rows):
+            layers.append(layer)
+    return layers
+
+
+def hull_basis(evidence: Evidence, layer: Layer, *, affine: bool) -> Tensor:
+    """Orthonormal rows that span ``[A, 1]``, or ``A`` alone."""
+    rows = evidence.samples * layer.rows
+    return _spectrum(evidence, layer, affine=affine).basis[:rows]
+
+
+def _spectrum(evidence: Evidence, layer: Layer, *, affine: bool) -> Spectrum:
+    if affine or not layer.bias:
+        spectrum = evidence.spectrum(layer)
+    else:
+        spectrum = decompose(layer.matrix(evidence.gradient[layer.weight]), evidence.samples * layer.rows)
+    return spectrum.leading(spectrum.rank) if spectrum.clean else spectrum
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A linear layer at which the batch is sought, as coordinates in the layer's hull.
+
+    With ``gradient = left @ right @ basis``, any invertible ``mixing`` gives deltas ``left @ mixing`` and
+    coordinates ``mixing⁻¹ @ right`` that reproduce the layer's gradient. One such r×r matrix is the truth.
+    """
+
+    evidence: Evidence
+    network: Network
+    layer: Layer
+    left: Tensor
+    """Units × r. Rows are rescaled to equal length, by `rows`, and columns are orthonormal. Dead units are zero."""
+    right: Tensor
+    basis: Tensor
+    rows: Tensor
+    live: Tensor
+    planes: Tensor
+    offset: Tensor
+    """Preactivations are ``coordinates @ planes.T + offset``."""
+    last: Tensor | None
+    """For an affine hull, ``coordinates @ last`` is the constant 1 beside the inputs."""
+    size: float
+    """A typical length of the layer's input."""
+    spectrum: Spectrum
+    gate: Gate | None
+
+    @property
+    def rank(self) -> int:
+        return len(self.right)
+
+    def head(self, samples: int) -> Head:
+        shape = self.evidence.observation.space.shape
+        self.network.masks, self.network.batch = [], samples
+        return Head(self.network, self.layer, torch.zeros(samples, *shape, device=self.evidence.device))
+
+    def features(self, coordinates: Tensor) -> Tensor:
+        inputs = coordinates.double() @ self.basis
+        return (inputs if self.last is None else inputs[:, :-1]).float()
+
+    def coordinates(self, features: Tensor) -> Tensor:
+        features = features if self.last is None else F.pad(features, (0, 1), value=1.0)
+        return features.double() @ self.basis.T
+
+
+def find_cut(evidence: Evidence, deadline: Deadline, *, affine: bool) -> Cut:
+    """At the first fully connected layer."""
+    layers = [layer for layer in evidence.linear_layers() if layer.convolution is None and layer.rows == 1]
+    if not layers:
+        raise AttackError("the update has the gradient of no fully connected layer")
+    layer, centred = layers[0], is_centred(evidence, layers[0])
+    affine = affine and layer.bias is not None and not centred
+    spectrum = _spectrum(evidence, layer, affine=affine)
+    if evidence.intervals and evidence.intervals.pruned and evidence.samples < spectrum.capacity / 2:
+        spectrum = complete(evidence, layer, affine=affine, deadline=deadline)
+    if not spectrum.clean:
+        spectrum = spectrum.leading(max(1, evidence.samples - centred))
+    outputs = len(spectrum.left)
+    if len(spectrum.values) >= outputs or (evidence.samples >= outputs and not spectrum.clean):
+        raise AttackError(
+            f"{layer.weight} has {outputs} outputs, too few to hold the hull of {evidence.samples} samples"
+        )
+    network = Network(evidence.model, evidence.structure)
+    left, right, rows, live = _balance(spectrum)
+    weights = layer.augmented(network.tensors) if affine else network.tensors[layer.weight]
+    probe = Domain(evidence.observation.space, evidence.device).typical(8)
+    with torch.no_grad():
+        seen = network.forward(probe)
+    features, planes = seen.inputs[layer.weight].flatten(1), weights.detach().double() @ spectrum.basis.T
+    offset = seen.preactivations[layer.weight].flatten(1)[0] - network.tensors[layer.weight] @ features[0]
+    return Cut(
+        evidence=evidence,
+        network=network,
+        layer=layer,
+        left=left,
+        right=right,
+        basis=spectrum.basis,
+        rows=rows,
+        live=live,
+        planes=planes,
+        offset=torch.zeros_like(offset) if affine else offset,
+        last=spectrum.basis[:, -1] if affine else None,
+        size=features.norm(dim=1).mean().item(),
+        spectrum=spectrum,
+        gate=Head(network, layer, probe).gate(),
+    )
+
+
+def _balance(spectrum: Spectrum) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Scale the units until each has the same say, as far as the noise in the weak ones allows."""
+    strength = (spectrum.left * spectrum.values).norm(dim=1)
+    live = strength > max(
+        1e-7 * strength.max().item(), 2 * spectrum.noise * len(spectrum.values) ** 0.5 * spectrum.clean
+    )
+    left, right, rows = spectrum.left * live[:, None], torch.diag(spectrum.values), torch.ones_like(strength)
+    for _ in range(10):
+        blur = 3 * spectrum.noise * torch.linalg.inv(right).norm() * rows
+        lengths = (left.square().sum(1) + blur.square()).sqrt()
+        factors = torch.where(live, lengths[live].median() / lengths.clamp(min=1e-30), 1.0)
+        left, triangle = torch.linalg.qr(left * factors[:, None])
+        right, rows = triangle @ right, rows * factors
+    return left, right, torch.where(live, rows, rows[live].median()), live

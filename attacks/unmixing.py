@@ -1,0 +1,205 @@
+"""Finds the mixing matrix of a `Cut`: the basis in which the layer's gradient falls apart into samples.
+
+Three terms pull on it. *Violation*: a delta must be zero wherever its own input leaves the ReLU off.
+*Disagreement*: a delta must be one that the layers above can send back for that input. *Spread*: a
+log-determinant keeps two columns from settling on the same sample.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedsim.attacks.search import Deadline, Variable, minimise
+from fedsim.attacks.subspace import Cut
+
+U = dict(lr=0.07, t0=0.15, shift=0.7, sp0=0.45, sp1=0.05, ag=1.0, rlr=0.005, wlr=0.02, warm=0.5)
+
+
+@dataclass(frozen=True)
+class Unmixed:
+    mixing: Tensor
+    """r×r, a column of unit length for each sample."""
+    coordinates: Tensor
+    errors: Tensor
+    """For each sample, from 0 to about 1: how far its delta is from one that its input allows."""
+    output_deltas: Tensor | None = None
+
+    @property
+    def error(self) -> float:
+        """A geometric mean, so that every exact sample counts."""
+        return self.errors.nan_to_num(1.0).clamp(min=1e-7).log().mean().exp().item()
+
+
+class Unmixer:
+    def __init__(self, cut: Cut) -> None:
+        self.cut, self.head = cut, cut.head(cut.rank)
+        self.units = int(cut.live.sum())
+        self.left = cut.left.float() * math.sqrt(self.units)
+        self.right, self.rows = (cut.right / cut.right.norm()).float(), cut.rows.float()
+        self.planes, self.last = cut.planes.float(), None if cut.last is None else cut.last.float()
+
+    def random(self) -> Tensor:
+        mixing: Tensor = torch.linalg.qr(torch.randn(self.cut.rank, self.cut.rank))[0]
+        return mixing.to(self.left.device)
+
+    def mixing_of(self, coordinates: Tensor) -> Tensor:
+        return F.normalize(torch.linalg.pinv(coordinates.double().T) @ self.cut.right.T, eps=1e-300).T.float()
+
+    def separate(
+        self,
+        start: Tensor,
+        steps: int,
+        deadline: Deadline,
+        *,
+        agreement: bool,
+        warm: bool = False,
+        frozen: Tensor | None = None,
+    ) -> Unmixed:
+        """The global search. No derivative flows through the inputs: it would teach them to switch units on."""
+        raw, outputs = start.float().clone().contiguous(), self._output_deltas()
+        gate = self.cut.gate
+        agreement = agreement or gate is None
+
+        def objective(progress: float) -> tuple[Tensor, Tensor]:
+            progress = U["warm"] + (1 - U["warm"]) * progress if warm else progress
+            mixing = F.normalize(raw if frozen is None else torch.where(frozen, start.float(), raw), dim=0)
+            deltas = (self.left @ mixing).T
+            with torch.no_grad():
+                z = self._preactivations(self._coordinates(mixing, longest=2 * 10**progress))
+            loss = -(U["sp0"] + (U["sp1"] - U["sp0"]) * progress) * torch.linalg.slogdet(mixing)[1] / len(raw)
+            if gate:
+                off = (
+                    torch.sigmoid((-self._margins(z) / (U["t0"] * (1 - progress) + 0.02) - U["shift"]).clamp(-15, 15))
+                    * self.cut.live
+                )
+                loss = loss + ((deltas.abs() * off).sum(1) / off.sum(1)).mean()
+            if agreement:
+                loss = (
+                    loss + U["ag"] * (self._disagreement(deltas, z.requires_grad_(), outputs) / 2 + 0.01).sqrt().mean()
+                )
+            return loss, torch.ones(1)
+
+        variables = [Variable(raw, U["wlr"] if warm else U["lr"], _unit_columns)]
+        minimise(
+            objective,
+            [*variables, Variable(outputs, 0.1, _unit_rows), *self._masks()] if agreement else variables,
+            steps,
+            deadline,
+        )
+        return self.assess(
+            raw.detach() if frozen is None else torch.where(frozen, start, raw.detach()),
+            outputs.detach() if agreement else None,
+        )
+
+    def refine(self, start: Unmixed, steps: int, deadline: Deadline) -> Unmixed:
+        """The local search, on disagreement alone. That is zero at the truth for any activation."""
+        raw = start.mixing.float().clone().contiguous()
+        outputs = (self._fit_outputs(raw, deadline) if start.output_deltas is None else start.output_deltas).clone()
+
+        def objective(progress: float) -> tuple[Tensor, Tensor]:
+            mixing = F.normalize(raw, dim=0)
+            errors = self._disagreement(
+                (self.left @ mixing).T, self._preactivations(self._coordinates(mixing)), outputs
+            )
+            return (errors + 0.01 * 1e-6**progress).sqrt().mean(), errors.max()[None] * 1e4
+
+        minimise(
+            objective,
+            [Variable(raw, U["rlr"], _unit_columns), Variable(outputs, 2 * U["rlr"], _unit_rows), *self._masks()],
+            steps,
+            deadline,
+        )
+        return self.assess(raw.detach(), outputs.detach())
+
+    def polish(self, start: Unmixed, deadline: Deadline) -> Unmixed:
+        """With the masks nearly right, each delta is the null vector of the rows where it is off.
+
+        Reweighted inverse iteration finds it to rounding, and forgives the few units whose mask is wrong.
+        """
+        left, mixing = self.cut.left * math.sqrt(self.units), start.mixing.double()
+        for step in range(14):
+            if not deadline.left:
+                break
+            off = self._margins(self._preactivations(self._coordinates(mixing))) < 0
+            weights = (off + 0.02 * 0.6**step) / ((left @ mixing).T.abs() + 0.05 * 0.4**step) ** 1.5
+            normal = torch.stack([(left.T * row) @ left for row in weights])
+            mixing = F.normalize(torch.linalg.solve_ex(normal, mixing.T)[0]).T
+        return self.assess(mixing, start.output_deltas)
+
+    def assess(self, mixing: Tensor, outputs: Tensor | None) -> Unmixed:
+        mixing = F.normalize(mixing.double(), dim=0)
+        coordinates = self._coordinates(mixing)
+        deltas, z = (self.cut.left @ mixing).T * math.sqrt(self.units), self._preactivations(coordinates)
+        if self.cut.gate and self.cut.gate.sharp:
+            off = (self._margins(z) < 0) & self.cut.live
+            errors = (deltas.abs() * off).sum(1) / off.sum(1)
+        else:
+            assert outputs is not None
+            errors = self._disagreement(deltas.float(), z.float().requires_grad_(), outputs).detach().sqrt()
+        return Unmixed(mixing, coordinates, errors.nan_to_num(1.0), outputs)
+
+    def _coordinates(self, mixing: Tensor, longest: float = 100.0) -> Tensor:
+        """Each sample's coordinates, at most `longest` times the typical length."""
+        cut, exact = self.cut, mixing.dtype == torch.float64
+        coordinates: Tensor = torch.linalg.solve_ex(mixing, cut.right if exact else self.right)[0].nan_to_num(
+            1.0, 1.0, 1.0
+        )
+        lengths = coordinates.norm(dim=1)
+        if cut.last is not None and self.last is not None:
+            weights = coordinates @ (cut.last if exact else self.last)
+            return coordinates / torch.maximum(weights.abs(), lengths / (longest * cut.size)).copysign(weights)[:, None]
+        # Without a bias nothing fixes a sample's length, and its sign is the one that leaves its delta's units on.
+        with torch.no_grad():
+            signs = ((cut.left.to(mixing) @ mixing).T.abs() - self.units**-0.5 * 0.6) * (
+                coordinates @ cut.planes.to(mixing).T
+            ).sign()
+        return coordinates * (cut.size / lengths).copysign((signs * cut.live).sum(1))[:, None]
+
+    def _preactivations(self, coordinates: Tensor) -> Tensor:
+        return (
+            coordinates @ (self.cut.planes if coordinates.dtype == torch.float64 else self.planes).T + self.cut.offset
+        )
+
+    def _margins(self, z: Tensor) -> Tensor:
+        """How far each unit is from switching, in its own standard deviations over the batch."""
+        assert self.cut.gate
+        margins = F.normalize(self.cut.gate(z))
+        spread = (margins - margins.mean(0) * (len(z) > 3)).square().mean(0).sqrt()
+        return margins / (spread + 1e-12)
+
+    def _disagreement(self, deltas: Tensor, z: Tensor, outputs: Tensor) -> Tensor:
+        """The squared distance between unit vectors: each implied delta, and what the head returns for `outputs`."""
+        seen = self.head.forward(z)
+        (returned,) = torch.autograd.grad(seen.outputs, z, outputs.view(seen.outputs.shape), create_graph=True)
+        returned, implied = F.normalize(returned * self.rows, eps=1e-30), deltas / math.sqrt(self.units)
+        return (returned - implied * (returned * implied).sum(1, keepdim=True).sign().detach()).square().sum(1)
+
+    def _output_deltas(self) -> Tensor:
+        return F.normalize(torch.randn(self.cut.rank, math.prod(self.cut.evidence.structure.outputs))).to(
+            self.left.device
+        )
+
+    def _fit_outputs(self, mixing: Tensor, deadline: Deadline) -> Tensor:
+        outputs, deltas = self._output_deltas(), (self.left @ mixing).T
+        z = self._preactivations(self._coordinates(mixing)).requires_grad_()
+        minimise(
+            lambda _: (self._disagreement(deltas, z, outputs), torch.ones(1)),
+            [Variable(outputs, 0.1, _unit_rows)],
+            80,
+            deadline,
+        )
+        return outputs.detach()
+
+    def _masks(self) -> list[Variable]:
+        return self.cut.network.mask_variables()
+
+
+def _unit_columns(matrix: Tensor) -> None:
+    matrix.div_(matrix.norm(dim=0))
+
+
+def _unit_rows(matrix: Tensor) -> None:
+    matrix.div_(matrix.norm(dim=1, keepdim=True))

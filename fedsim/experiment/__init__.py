@@ -1,0 +1,1 @@
+"""The jobs behind the commands: run an experiment, or attack one update."""

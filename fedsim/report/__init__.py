@@ -1,0 +1,1 @@
+"""Results for people: a terminal table, a self-contained page, and a picture of a single attack."""

@@ -1,0 +1,102 @@
+"""Samples as pictures and rows, and the accuracy chart."""
+
+import base64
+import csv
+import io
+import math
+from pathlib import Path
+
+import matplotlib as mpl
+import torch
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from PIL import Image
+from torch import Tensor
+
+from fedsim.core.observation import Reconstruction
+from fedsim.core.results import Results
+from fedsim.core.spaces import Category, ImageSpace, Space, TableSpace
+
+_COLOURS = ("#222222", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+
+
+def pictures(inputs: Tensor, space: Space, like: Tensor | None = None) -> list[Image.Image]:
+    """Images as they are. Other arrays are drawn in the range of the matching sample in `like`, or else their own."""
+    if isinstance(space, ImageSpace):
+        pixels = space.decode(inputs)
+    else:
+        low, high = (inputs if like is None else like).flatten(1).aminmax(dim=1, keepdim=True)
+        pixels = ((inputs.flatten(1) - low) / (high - low + 1e-12)).clamp(0, 1).view(inputs.shape)
+    if pixels.ndim == 4 and pixels.shape[1] == 3:
+        pixels = pixels.permute(0, 2, 3, 1)
+    else:
+        pixels = pixels.reshape(len(pixels), -1, pixels.shape[-1])
+    return [Image.fromarray(sample) for sample in (pixels * 255).round().to(torch.uint8).numpy()]
+
+
+def png_uri(image: Image.Image) -> str:
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG")
+    return _uri("image/png", buffer)
+
+
+def accuracy_chart(results: Results) -> str:
+    with mpl.rc_context({"text.parse_math": False, "svg.hashsalt": "fedsim", "svg.fonttype": "none", "font.size": 11}):
+        figure = Figure(figsize=(7, 3.4), layout="constrained")
+        axes = figure.subplots()
+        lines = []
+        for index, policy in enumerate(results.policies.values()):
+            points = [(entry.round, entry.accuracy) for entry in policy.rounds if entry.accuracy is not None]
+            style = ("-", "--", "-.", ":")[index % 4]
+            colour, marker = _COLOURS[index % len(_COLOURS)], "o" if len(points) < 12 else ""
+            lines += axes.plot(*zip(*points, strict=True), color=colour, linestyle=style, marker=marker)
+        axes.set(xlabel="Round", ylabel="Held-out accuracy")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(axis="y", alpha=0.25)
+        figure.legend(lines, list(results.policies), loc="outside right upper", frameon=False)
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None, "Type": None})
+    return _uri("image/svg+xml", buffer)
+
+
+def save_view(guess: Reconstruction, space: Space, folder: Path) -> Path:
+    """Something to look at: a sheet of pictures, or a table for flat samples."""
+    if len(space.shape) == 1:
+        return _save_table(guess, space, folder / "reconstruction.csv")
+    tiles = pictures(guess.inputs, space)
+    zoom = max(1, 96 // max(tiles[0].size))
+    width, height = (side * zoom for side in tiles[0].size)
+    across = min(len(tiles), max(8, math.isqrt(len(tiles))))
+    sheet = Image.new("RGB", (across * (width + 4), math.ceil(len(tiles) / across) * (height + 4)), "white")
+    for index, tile in enumerate(tiles):
+        corner = (index % across * (width + 4) + 2, index // across * (height + 4) + 2)
+        sheet.paste(tile.resize((width, height), Image.Resampling.NEAREST), corner)
+    sheet.save(folder / "reconstruction.png")
+    return folder / "reconstruction.png"
+
+
+def _save_table(guess: Reconstruction, space: Space, path: Path) -> Path:
+    if isinstance(space, TableSpace):
+        header = [_inert(column.name) for column in space.columns]
+        texts = [isinstance(column, Category) for column in space.columns]
+        rows = [
+            [_inert(c) if text else c for c, text in zip(row, texts, strict=True)] for row in space.decode(guess.inputs)
+        ]
+    else:
+        header = [f"x{index}" for index in range(space.shape[0])]
+        rows = [[f"{value:.6g}" for value in row] for row in guess.inputs.tolist()]
+    with path.open("w", newline="", encoding="utf-8-sig") as file:
+        labelled = ([*row, label] for row, label in zip(rows, guess.labels.tolist(), strict=True))
+        csv.writer(file).writerows([[*header, "label"], *labelled])
+    return path
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _uri(kind: str, buffer: io.BytesIO) -> str:
+    return f"data:{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

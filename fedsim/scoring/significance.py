@@ -1,0 +1,76 @@
+"""One permutation test of whether any attack on a policy did better than chance.
+
+If a reconstruction says nothing about its batch beyond the labels, then the batch's rows are exchangeable
+with the same client's decoys of the same label. So the test shuffles each client's rows within their
+labels, and asks how often a shuffled batch lies as near to the reconstruction as the true one. It takes the
+maximum over all attacks, rounds and clients in every shuffle, so trying more of them earns no false alarms.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from fedsim.core.seeds import generator
+from fedsim.data.dataset import Client, Rows
+from fedsim.scoring.measures import Judge
+
+ALPHA = 0.01
+SHUFFLES = 1999
+MAX_DECOYS = 2000
+
+
+@dataclass(frozen=True)
+class Guess:
+    attack: str
+    client: int
+    rows: Tensor
+    """The batch, as row numbers of the client's training data."""
+    inputs: Tensor
+
+
+def p_values(judge: Judge, guesses: Sequence[Guess], clients: Sequence[Client]) -> Mapping[str, float]:
+    """For each attack, the chance that luck alone lets some attack do as well as it did."""
+    scores: dict[str, list[Tensor]] = defaultdict(list)
+    for index in sorted({guess.client for guess in guesses}):
+        own = [guess for guess in guesses if guess.client == index]
+        used = torch.cat([guess.rows for guess in own]).unique()
+        pool = Rows.join([clients[index].train[used], clients[index].decoys[:MAX_DECOYS]])
+        shuffles = _shuffles(pool.labels, generator(0, "shuffles", index))
+        for guess in own:
+            batches = shuffles[:, torch.searchsorted(used, guess.rows)]
+            nearness = _nearness(judge, guess.inputs, pool.inputs)
+            scores[guess.attack].append(_standardise(torch.stack([row[batches].mean(1) for row in nearness])))
+    if not scores:
+        return {}
+    # Beside each update alone, all of an attack's updates together: a faint leak in each adds up.
+    best = {
+        attack: torch.cat([*each, _standardise(torch.stack(each).sum(0))]).amax(0) for attack, each in scores.items()
+    }
+    by_luck = torch.stack(list(best.values())).amax(0)
+    return {attack: (by_luck >= own[0] - 1e-9).double().mean().item() for attack, own in best.items()}
+
+
+def _nearness(judge: Judge, guesses: Tensor, pool: Tensor) -> Tensor:
+    """Each row's nearness to the nearest guess, two ways. Correlation sees a faint or noisy copy that distance misses."""
+    rows, guessed = pool.flatten(1).double(), guesses.flatten(1).double()
+    correlation = normalize(guessed - guessed.mean(0) * (len(guessed) > 1)) @ normalize(rows - rows.mean(0)).T
+    return torch.stack([judge.closeness(guesses, pool).amax(0), correlation.amax(0)])
+
+
+def _shuffles(labels: Tensor, random: torch.Generator) -> Tensor:
+    """Permutations that keep every row's label, one a row. The first is the identity."""
+    shuffles = torch.arange(len(labels)).repeat(SHUFFLES + 1, 1)
+    for label in labels.unique():
+        members = (labels == label).nonzero()[:, 0]
+        shuffles[1:, members] = members[torch.rand(SHUFFLES, len(members), generator=random).argsort(1)]
+    return shuffles
+
+
+def _standardise(statistics: Tensor) -> Tensor:
+    """Over the shuffles. A statistic that only rounding moves becomes zero."""
+    spread, mean = torch.std_mean(statistics, dim=1, keepdim=True)
+    return torch.where(spread > 1e-9, (statistics - mean) / spread, 0.0)
