@@ -48,12 +48,9 @@ def run_attack(attack: Attack, observation: Observation) -> Reconstruction:
         raise
     except Exception as error:
         raise AttackError(f"the attack failed with {blame(error)}") from error
-    if not isinstance(result, Reconstruction):
-        raise AttackError(f"the attack returned a {type(result).__name__}, not a Reconstruction")
-    inputs, labels = (
-        torch.as_tensor(result.inputs).detach().cpu().float(),
-        torch.as_tensor(result.labels).detach().cpu(),
-    )
+    if not isinstance(result, Reconstruction) or not all(map(torch.is_tensor, (result.inputs, result.labels))):
+        raise AttackError("the attack did not return a Reconstruction with tensors for its inputs and labels")
+    inputs, labels = result.inputs.detach().cpu().float(), result.labels.detach().cpu()
     if not len(inputs) or inputs.shape[1:] != observation.space.shape or labels.shape[:1] != inputs.shape[:1]:
         raise AttackError(
             f"the attack returned inputs of shape {tuple(inputs.shape)} and labels of {tuple(labels.shape)}"

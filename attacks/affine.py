@@ -42,9 +42,9 @@ class Affine(Matching):
         if self.unmix and samples == evidence.samples:
             return find_samples(rounds, recipe, deadline, affine=affine, method=separate)
         cut = find_cut(evidence, deadline.share(0.2), affine=affine)
-        coordinates = match_coordinates(cut, samples, recipe.steps, deadline.share(0.7))
-        found = lift(cut, coordinates, deadline.share(0.5))
-        return found if cut.spectrum.clean else match(rounds, recipe, deadline, start=found)
+        coordinates = match_coordinates(cut, samples, recipe.steps, deadline.share(0.4))
+        start = dataclasses.replace(lift(cut, coordinates, deadline.share(0.5)), doubt=0.2)
+        return match(rounds, dataclasses.replace(recipe, steps=max(1, recipe.steps // 2)), deadline, start)
 
 
 class Linear(Affine):

@@ -39,7 +39,7 @@ class Auto(BuiltinAttack):
             except AttackError as reason:
                 notes.append(f"Tried {name}, but {reason}.")
         if not found:
-            raise AttackError("every search diverged")
+            raise AttackError("every search's loss turned NaN or infinite")
         best = min(found, key=lambda name: found[name].cost)
         others = ", ".join(f"{found[name].cost:.3g} for {name}" for name in found if name != best)
         notes.append(f"Chose {best}: its cost is {found[best].cost:.3g}" + (f", against {others}." if others else "."))

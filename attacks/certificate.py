@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from fedsim.attacks.labels import is_classifier
 from fedsim.attacks.subspace import Cut
-from fedsim.attacks.unmixing import Unmixed
+from fedsim.attacks.unmixing import DRIFT, Unmixed
 
 TOLERANCE = 3e-4
 """The largest estimated relative error of a certified sample. Exact is 1e-3, or 60 dB."""
@@ -22,8 +22,6 @@ SPARE_UNITS = 8
 """Off units beyond the r - 1 that any vector can be made to vanish on."""
 ISOLATION = 1e-2
 """How much better the delta must vanish than the next direction does."""
-DRIFT = 0.1
-"""Over several local steps, the share of a sample's off units that may have been on at some step."""
 
 
 def certify(cut: Cut, found: Unmixed) -> Tensor:
@@ -31,7 +29,7 @@ def certify(cut: Cut, found: Unmixed) -> Tensor:
     none = torch.zeros(cut.rank, dtype=torch.bool)
     if not (cut.spectrum.clean and cut.last is not None and cut.gate and cut.gate.sharp) or cut.evidence.intervals:
         return none
-    deltas, margins = (cut.left @ found.mixing).T, cut.gate(found.coordinates @ cut.planes.T)
+    deltas, margins = (cut.left @ found.mixing).T, cut.margins(found.coordinates)
     slacks = []
     for delta, margin, column in zip(deltas, margins, found.mixing.T, strict=True):
         off = cut.live & (margin < -1e-4 * margin.std())
@@ -42,8 +40,6 @@ def certify(cut: Cut, found: Unmixed) -> Tensor:
         if slack > ISOLATION:
             return none
         slacks.append(slack)
-    if cut.rank == 1 and not ((margins[0] > 0) == cut.live).float().mean() > 1 - DRIFT:
-        return none
 
     unscaled = torch.linalg.solve(found.mixing, cut.right)
     from_mixing = torch.linalg.inv(found.mixing).norm(dim=1) * (deltas.new_tensor(slacks) * unscaled.norm(dim=1)).norm()
@@ -75,7 +71,7 @@ def _single(cut: Cut, found: Unmixed, deltas: Tensor) -> Tensor:
         return every
     if not (evidence.one_step and is_classifier(evidence)):
         return ~every
-    z = (found.coordinates @ cut.planes.T).float().requires_grad_()
+    z = cut.preactivations(found.coordinates.float()).requires_grad_()
     outputs = cut.head(cut.rank).forward(z).outputs
     fits, sizes = [], []
     for label in range(outputs.shape[1]):

@@ -10,7 +10,7 @@ from fedsim.attacks.layers import Layer
 from fedsim.attacks.search import Deadline
 from fedsim.core.errors import AttackError
 
-K = dict(steps=400, mom=0.9, p0=0.3, p1=0.003)
+K = dict(steps=400, mom=0.97, p0=0.1, p1=0.0001)
 
 
 def complete(evidence: Evidence, layer: Layer, *, affine: bool, deadline: Deadline) -> Spectrum:

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from fedsim.attacks.labels import FreeDeltas, SoftLabels, count_labels, is_classifier
 from fedsim.attacks.search import Deadline, Variable, minimise
-from fedsim.attacks.subspace import Cut, hull_basis, hull_layers
+from fedsim.attacks.subspace import Cut, Hulls
 from fedsim.attacks.surrogates import Softness
 
 C = dict(lr=0.04, al=0.5, sc=1.0, s0=0.5, s1=0.03, llr=0.01, hull=1.0, later=0.0, hold=0.5, free=0, init=0.1)
@@ -25,7 +25,7 @@ def match_coordinates(cut: Cut, samples: int, steps: int, deadline: Deadline) ->
         last = cut.last.float()
         centre = last / last.dot(last)
         spread = spread - torch.outer(spread @ last, centre)
-    hulls = {x: hull_basis(evidence, x, affine=True).float() for x in hull_layers(evidence) if x is not cut.layer}
+    hulls = Hulls(evidence, affine=cut.last is not None)
     raw = (C["init"] * torch.randn(samples, cut.rank)).to(planes.device)
 
     with torch.no_grad():
@@ -43,15 +43,7 @@ def match_coordinates(cut: Cut, samples: int, steps: int, deadline: Deadline) ->
         (deltas,) = torch.autograd.grad(seen.outputs, z, labels.deltas(seen.outputs, 1), create_graph=True)
         guess = ((deltas * rows).T @ (coordinates @ whiten)).flatten()
         misfit = 1 - guess @ target / guess.norm()
-        outside = [distance_from(basis, seen.inputs[x.weight]) for x, basis in hulls.items() if x.weight in seen.inputs]
-        return misfit + C["hull"] * sum(outside), misfit
+        return misfit + C["hull"] * hulls(seen, 1), misfit
 
     minimise(objective, [Variable(raw, C["lr"]), *labels.variables, *cut.network.mask_variables()], steps, deadline)
     return (centre + raw.detach() @ spread).double()
-
-
-def distance_from(basis: Tensor, inputs: Tensor) -> Tensor:
-    """The mean share of a row's energy that lies outside the span of `basis`."""
-    rows = inputs.flatten(0, -2)
-    rows = F.pad(rows, (0, basis.shape[1] - rows.shape[1]), value=1.0)
-    return 1 - ((rows @ basis.T).square().sum(1) / (rows.square().sum(1) + 1e-12)).mean()

@@ -1,5 +1,6 @@
 """Gradient matching: move dummy inputs, and their labels, until their update is the observed one."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,22 +10,28 @@ import torch
 from torch import Tensor
 
 from fedsim.attacks.evidence import Evidence
-from fedsim.attacks.labels import FreeDeltas, SoftLabels, count_labels, is_classifier, read_labels, solve_deltas
+from fedsim.attacks.labels import FreeDeltas, SoftLabels, count_labels, is_classifier, read_labels, seems_reversed, solve_deltas
 from fedsim.attacks.misfit import Misfit, Objective
 from fedsim.attacks.network import Network
-from fedsim.attacks.priors import Domain, Hulls, statistics_misfit
+from fedsim.attacks.priors import Domain, statistics_misfit
 from fedsim.attacks.search import Deadline, Optimizer, Variable, minimise, minimise_lbfgs
 from fedsim.core.errors import AttackError
 
+from fedsim.attacks.subspace import Hulls
 from fedsim.attacks.surrogates import X, Softness
 from fedsim.attacks.unrolled import unrolled_misfit
 
 Labels = Literal["counts", "joint", "free"]
 T = dict(
-    gfix=0,
-    lam=0.7,
-    lam1=0.15,
-    beta=3.0,
+    gfix=0, body=0.1,
+    gmax=1.0,
+    gn=0.6,
+    dk=0.3,
+    wd=0.2,
+    lam=0.3,
+    wlam=0.02,
+    lam1=0.05,
+    beta=1.0,
     s0=0.5,
     s1=0.05,
     lr=0.35,
@@ -35,7 +42,7 @@ T = dict(
     trust=1.0,
     hull=1.0,
     hold=0.0,
-    warm=0.15,
+    warm=0.03,
 )
 
 
@@ -63,6 +70,8 @@ class Candidate:
     misfit: float | None = None
     cost: float = math.inf
     """The misfit, plus the prior at the weight that the noise calls for. The lower cost is the likelier guess."""
+    doubt: float = 0.1
+    """From 0 to 1: how boldly a search that starts here should move."""
     settled: bool = False
     """Solved for, so that no further search could improve it."""
     certified: Tensor | None = None
@@ -71,6 +80,8 @@ class Candidate:
 def match(rounds: Sequence[Evidence], recipe: Recipe, deadline: Deadline, start: Candidate | None = None) -> Candidate:
     """The best of the restarts. `rounds` are updates of the same samples, and are matched together."""
     structure = rounds[0].structure
+    if not start and seems_reversed(rounds[0]):
+        rounds = [_the_right_way_round(rounds[0], recipe, deadline.share(0.15)), *rounds[1:]]
     together = not (structure.others or structure.batch_statistics or (recipe.masked and rounds[0].intervals))
     groups = (
         [recipe.restarts] if together and recipe.optimizer != "lbfgs" and not recipe.unroll else [1] * recipe.restarts
@@ -81,6 +92,17 @@ def match(rounds: Sequence[Evidence], recipe: Recipe, deadline: Deadline, start:
     if not found:
         raise AttackError("the attack's loss turned NaN or infinite")
     return min(found, key=lambda candidate: candidate.cost)
+
+
+def _the_right_way_round(evidence: Evidence, recipe: Recipe, deadline: Deadline) -> Evidence:
+    """A weight difference is easily passed for a gradient. Real labels fit only one of the two signs."""
+    brief = Recipe(steps=min(max(recipe.steps // 12, 20), 60), labels="joint")
+    both = (evidence, evidence.negated())
+    tries = [_Search([option], brief, 1, None).run(deadline.share(1 / (2 - i))) for i, option in enumerate(both)]
+    if all(tries) and tries[1][0].cost < 0.7 * tries[0][0].cost:
+        evidence.notes.append("The update has the sign of a weight difference, not of a gradient, so it was negated.")
+        return both[1]
+    return evidence
 
 
 class _Search:
@@ -101,6 +123,8 @@ class _Search:
         ]
         self.hulls = [Hulls(evidence, affine=recipe.hull == "affine") if recipe.hull else None for evidence in rounds]
         self.labels = self._labels(start)
+        self._excess = -1.0, torch.zeros(1)
+        self.pace = start.doubt if start else 1.0
         # Gaussian noise and a Laplace prior on the roughness give its weight: β n σ² / (‖G‖² cos).
         shares = [evidence.noise_share for evidence in rounds]
         precision = [
@@ -110,6 +134,7 @@ class _Search:
             [1 / len(rounds)] * len(rounds) if min(shares) < 1e-4 else [p / sum(precision) for p in precision]
         )
         self.floor = sum(w * (1 - math.sqrt(1 - share)) for w, share in zip(self.weights, shares, strict=True))
+        self.gain = min(T["gmax"], X["gain"] + T["gn"] * min(shares))
         self.least_weight = T["beta"] * self.inputs.numel() / restarts / sum(precision)
 
     def _labels(self, start: Candidate | None) -> list[SoftLabels] | list[FreeDeltas]:
@@ -129,16 +154,21 @@ class _Search:
 
     def run(self, deadline: Deadline) -> list[Candidate]:
         recipe, domain = self.recipe, self.domain
+        self.inputs.requires_grad_()
         variables = [
             Variable(
                 self.inputs,
-                T["lr"] * (T["warm"] if self.warm else 1),
+                T["lr"] * self.pace,
                 domain.project,
                 recipe.optimizer == "signed",
                 X["b1"],
             )
         ]
-        variables += [variable for labels in dict.fromkeys(self.labels) for variable in labels.variables]
+        labels = [variable for labels in dict.fromkeys(self.labels) for variable in labels.variables]
+        if self.warm and labels:  # until the labels fit the start, the inputs would only be led away from it
+            minimise(self._objective, labels, min(40, recipe.steps), deadline.share(0.2))
+            labels = [dataclasses.replace(variable, lr=variable.lr * T["wd"]) for variable in labels]
+        variables += labels
         variables += [variable for network in self.networks for variable in network.mask_variables()]
         (minimise_lbfgs if recipe.optimizer == "lbfgs" else minimise)(
             self._objective, variables, recipe.steps, deadline
@@ -160,12 +190,15 @@ class _Search:
         if isinstance(labels, SoftLabels):
             return labels.shares.detach().argmax(1)
         with torch.no_grad():
-            return read_labels(self.rounds[0], self.networks[0].forward(self.inputs), labels.values)
+            seen = self.networks[0].forward(self.inputs)
+        return read_labels(self.rounds[0], seen, labels.values)
 
     def _objective(self, progress: float) -> tuple[Tensor, Tensor]:
         misfit, extra = self._misfit(progress)
-        excess = (misfit.detach() - self.floor).clamp(min=0)
-        lam = T["lam"] * (T["lam1"] / T["lam"]) ** progress
+        if self.recipe.optimizer != "lbfgs" or progress != self._excess[0]:  # a line search needs one fixed weight
+            self._excess = progress, (misfit.detach() - self.floor).clamp(min=0)
+        excess = self._excess[1]
+        lam = T["wlam"] if self.warm else T["lam"] * (T["lam1"] / T["lam"]) ** progress
         weight = self.least_weight + lam * excess if self.recipe.tv is None else self.recipe.tv
         loss = misfit + extra + weight * self.domain.roughness(self.inputs, self.restarts)
         return loss, misfit
@@ -175,7 +208,7 @@ class _Search:
         progress = 0.5 + progress / 2 if self.warm else progress
         soft = self.recipe.soft_masks and self.recipe.optimizer != "lbfgs"
         softness = (
-            Softness(T["s0"] * (T["s1"] / T["s0"]) ** progress, X["gain"]) if soft and progress >= T["hold"] else None
+            Softness(T["s0"] * (T["s1"] / T["s0"]) ** progress, self.gain) if soft and progress >= T["hold"] else None
         )
         total, extra = torch.zeros(2, self.restarts, device=self.inputs.device)
         for index, evidence in enumerate(self.rounds):
@@ -184,9 +217,7 @@ class _Search:
                 continue
             seen = self.networks[index].forward(self.inputs, softness)
             deltas = self.labels[index].deltas(seen.outputs, self.samples)
-            total = total + self.weights[index] * self.misfits[index](
-                seen, deltas, self.restarts, min(1.0, T["trust"] * progress)
-            )
+            total = total + self.weights[index] * self.misfits[index](seen, deltas, self.restarts, 1.0)
             if seen.statistics:
                 extra = extra + T["bn"] * self.weights[index] * statistics_misfit(evidence, seen)
             if hulls := self.hulls[index]:

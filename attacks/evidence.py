@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -56,6 +56,10 @@ class Evidence:
     @property
     def entries(self) -> int:
         return sum(value.numel() for value in self.gradient.values())
+
+    def negated(self) -> "Evidence":
+        intervals = self.intervals and self.intervals.mapped(lambda _, bound: -bound)
+        return replace(self, gradient={k: -v for k, v in self.gradient.items()}, intervals=intervals, _spectra={})
 
     def linear_layers(self) -> list[Layer]:
         """Those with a spectrum worth reading."""

@@ -4,9 +4,10 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from fedsim.attacks.engine import Candidate
-from fedsim.attacks.labels import read_labels
+from fedsim.attacks.labels import output_layer, read_labels
 from fedsim.attacks.priors import Domain
 from fedsim.attacks.search import Deadline, Variable, minimise
 from fedsim.attacks.subspace import Cut
@@ -23,10 +24,26 @@ def lift(cut: Cut, coordinates: Tensor, deadline: Deadline) -> Candidate:
     else:
         cut.evidence.notes.append(f"Inverted the layers under {cut.layer.weight} for each sample.")
         inputs = _invert(cut, features, deadline)
-    with torch.no_grad():
-        seen = cut.head(len(inputs)).forward(coordinates.float() @ cut.planes.float().T + cut.offset)
-    seen.inputs[cut.layer.weight] = features
-    return Candidate(inputs, read_labels(cut.evidence, seen))
+    return Candidate(inputs, _labels(cut, coordinates.nan_to_num(0.0, 0.0, 0.0), deadline))
+
+
+def _labels(cut: Cut, coordinates: Tensor, deadline: Deadline) -> Tensor:
+    """From the last layer's gradient or, without it, from the output deltas that best explain the cut layer's."""
+    z = cut.preactivations(coordinates.float()).requires_grad_()
+    seen = cut.head(len(z)).forward(z)
+    seen.inputs[cut.layer.weight] = cut.features(coordinates)
+    if output_layer(cut.evidence):
+        return read_labels(cut.evidence, seen)
+    implied = F.normalize(torch.linalg.pinv(coordinates.T) @ (cut.left @ cut.right).T / cut.rows, eps=1e-300).float()
+    outputs = torch.randn(seen.outputs.shape).to(z)
+
+    def objective(_: float) -> tuple[Tensor, Tensor]:
+        returned = torch.autograd.grad(seen.outputs, z, outputs, create_graph=True)[0].flatten(1)
+        misfit = (F.normalize(returned, eps=1e-30) - implied).square().sum()
+        return misfit, misfit
+
+    minimise(objective, [Variable(outputs, 0.2)], 100, deadline)
+    return read_labels(cut.evidence, seen, outputs)
 
 
 def is_transparent(cut: Cut) -> bool:

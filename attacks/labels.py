@@ -116,6 +116,15 @@ def read_labels(evidence: Evidence, seen: Pass, deltas: Tensor | None = None) ->
     return _fit_targets(evidence.observation.loss, seen.outputs, deltas)
 
 
+def seems_reversed(evidence: Evidence) -> bool:
+    """Whether a gradient captured elsewhere may have the wrong sign. Its last layer is then skewed the wrong way."""
+    layer, protocol = output_layer(evidence), evidence.observation.protocol
+    if not layer or not is_classifier(evidence) or protocol.defenses is not None or protocol.sends != "gradient":
+        return False
+    excess = layer.augmented(evidence.gradient).double().sum(1)
+    return bool(F.normalize(excess, dim=0, eps=1e-300).pow(3).sum() > -0.05)
+
+
 def is_reversed(deltas: Tensor) -> bool:
     """A true delta has one negative entry, as large as all the rest. Two classes cannot show the sign."""
     return bool(F.normalize(deltas - deltas.mean(1, keepdim=True)).pow(3).sum(1).mean() > 0.1)

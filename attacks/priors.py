@@ -78,24 +78,3 @@ def statistics_misfit(evidence: Evidence, seen: Pass) -> Tensor:
     guess, target = torch.cat(guesses), torch.cat(targets)
     scale = 1.0 if evidence.scaled else (target.norm() / guess.norm()).detach()
     return ((scale * guess - target).square().sum() / len(targets))[None]
-
-
-class Hulls:
-    """The distance of each linear layer's inputs from the subspace that its gradient confines them to."""
-
-    def __init__(self, evidence: Evidence, *, affine: bool) -> None:
-        from fedsim.attacks.subspace import hull_basis, hull_layers
-
-        self.affine = affine
-        self.bases = {layer: hull_basis(evidence, layer, affine=affine).float() for layer in hull_layers(evidence)}
-
-    def __call__(self, seen: Pass, restarts: int) -> Tensor:
-        total = torch.zeros(restarts, device=seen.outputs.device)
-        for layer, basis in self.bases.items():
-            inputs = seen.inputs[layer.weight]
-            inputs = inputs.reshape(restarts, -1, inputs.shape[-1])
-            if basis.shape[1] > inputs.shape[2]:
-                inputs = F.pad(inputs, (0, 1), value=1.0)
-            outside = inputs - inputs @ basis.T @ basis
-            total = total + outside.square().sum((1, 2)) / (inputs.detach().square().sum((1, 2)) + 1e-12)
-        return total / max(1, len(self.bases))

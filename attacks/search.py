@@ -1,9 +1,11 @@
 """The optimisation loop that every matching attack shares."""
 
+import contextlib
+import functools
 import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from time import monotonic
 from typing import Literal
 
 import torch
@@ -14,6 +16,7 @@ Optimizer = Literal["adam", "signed", "lbfgs"]
 SOLVED = 1e-7
 """A misfit this small is float32 rounding, so the search stops once it stays there."""
 _CALM_STEPS = 10
+_STAGE_STEPS = 50
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,11 @@ class Deadline:
 
     @classmethod
     def after(cls, seconds: float | None) -> "Deadline":
-        return cls() if seconds is None else cls(time.monotonic() + seconds)
+        return cls() if seconds is None else cls(monotonic() + seconds)
 
     @property
     def left(self) -> float:
-        return max(0.0, self.at - time.monotonic())
+        return max(0.0, self.at - monotonic())
 
     def share(self, fraction: float) -> "Deadline":
         return Deadline.after(fraction * self.left)
@@ -61,7 +64,7 @@ def minimise(objective: Objective, variables: Sequence[Variable], steps: int, de
         calm = calm + 1 if misfit.nan_to_num(1.0).min() < SOLVED else 0
         if calm == _CALM_STEPS or not misfit.isfinite().any():
             break
-        gradients = torch.autograd.grad(loss.sum(), values, materialize_grads=True)
+        gradients = torch.autograd.grad(loss.sum(), values, retain_graph=True, materialize_grads=True)
         rate = (1 + math.cos(math.pi * progress)) / 2 * math.sqrt(1 - 0.99 ** (step + 1))
         with torch.no_grad():
             for variable, gradient, mean, square in zip(variables, gradients, means, squares, strict=True):
@@ -75,31 +78,25 @@ def minimise(objective: Objective, variables: Sequence[Variable], steps: int, de
 
 
 def minimise_lbfgs(objective: Objective, variables: Sequence[Variable], steps: int, deadline: Deadline) -> None:
-    """L-BFGS in stages. Within a stage the objective stays fixed, as a line search needs."""
-    stages = max(1, steps // 100)
+    """L-BFGS in stages. Within a stage the loss stays one function, as a line search needs."""
     values = [variable.value.requires_grad_() for variable in variables]
+    stages = max(1, steps // _STAGE_STEPS)
+
+    def evaluate(progress: float, unit: float) -> Tensor:
+        if not deadline.left:
+            raise TimeoutError
+        loss = objective(progress)[0].sum() / unit
+        for value, gradient in zip(values, torch.autograd.grad(loss, values, materialize_grads=True), strict=True):
+            value.grad = gradient.contiguous()
+        return loss.detach()
+
     for stage in range(stages):
-        scale: list[float] = []
-
-        def closure(progress: float = stage / stages, scale: list[float] = scale) -> Tensor:
-            if not deadline.left:
-                raise TimeoutError
-            loss = objective(progress)[0].sum()
-            scale += scale or [1 / max(abs(loss.item()), 1e-30)]
-            for value, gradient in zip(
-                values, torch.autograd.grad(loss * scale[0], values, materialize_grads=True), strict=True
-            ):
-                value.grad = gradient.contiguous()
-            return loss.detach() * scale[0]
-
-        budget = steps // stages
-        try:
-            torch.optim.LBFGS(
-                values, max_iter=budget, max_eval=budget, history_size=20, line_search_fn="strong_wolfe"
-            ).step(closure)
-        except TimeoutError:
+        budget, unit = steps // stages, abs(objective(stage / stages)[0].sum().item())
+        if not deadline.left or not unit > SOLVED:
             break
-        finally:
-            with torch.no_grad():
-                for variable in variables:
-                    variable.project(variable.value)
+        optimizer = torch.optim.LBFGS(values, 1, budget, budget, history_size=20, line_search_fn="strong_wolfe")
+        with contextlib.suppress(TimeoutError):
+            optimizer.step(functools.partial(evaluate, stage / stages, unit))
+        with torch.no_grad():
+            for variable in variables:
+                variable.project(variable.value)

@@ -7,7 +7,7 @@ import torch
 
 from fedsim.attacks.certificate import certify
 from fedsim.attacks.coordinates import match_coordinates
-from fedsim.attacks.engine import Candidate, Recipe, match
+from fedsim.attacks.engine import T, Candidate, Recipe, match
 from fedsim.attacks.evidence import Evidence
 from fedsim.attacks.inversion import is_transparent, lift
 from fedsim.attacks.search import Deadline
@@ -43,12 +43,24 @@ def find_samples(
         + (f" and separated {solved} of {cut.rank} samples." if clean else ", which is known only roughly.")
     )
     found = lift(cut, unmixed.coordinates, deadline.share(0.6))
-    if cut.last is not None and cut.rank >= min(evidence.samples, len(cut.basis.T)) * 0.9 and solved >= 0.75 * cut.rank:
-        certified = certify(cut, unmixed) if transparent else None
-        if certified is not None and certified.any():
+    separated = cut.last is not None and cut.rank >= 0.9 * evidence.samples and solved >= 0.75 * cut.rank
+    if separated and transparent:
+        certified = certify(cut, unmixed)
+        if certified.any():
             evidence.notes.append(f"The update itself proves {int(certified.sum())} of them exact.")
         return dataclasses.replace(found, settled=True, certified=certified)
-    return match(rounds, dataclasses.replace(recipe, steps=max(1, recipe.steps // 2)), deadline, start=found)
+    doubt = min(0.1, T["dk"] * unmixed.errors.median().item())
+    if cut.last is None:  # the samples' lengths are still unknown, and only real labels pin them down
+        doubt, recipe = 0.5, dataclasses.replace(recipe, labels="joint")
+    elif not transparent:  # the gradients of the layers below have not been used yet
+        doubt, recipe = T["body"], dataclasses.replace(recipe, hull="affine" if clean else None)
+    starts = [dataclasses.replace(found, doubt=doubt)]
+    if not clean and not evidence.intervals:  # under heavy noise, matching finds what unmixing cannot
+        matched = match_coordinates(cut, evidence.samples, recipe.steps, deadline.share(0.3))
+        starts.append(lift(cut, matched, deadline.share(0.3)))
+    shorter = dataclasses.replace(recipe, steps=max(1, recipe.steps // 2))
+    refined = [match(rounds, shorter, deadline.share(1 / (len(starts) - i)), start) for i, start in enumerate(starts)]
+    return dataclasses.replace(min(refined, key=lambda candidate: candidate.cost), settled=separated)
 
 
 def separate(cut: Cut, deadline: Deadline) -> Unmixed:

@@ -11,7 +11,7 @@ from fedsim.attacks.search import Deadline
 from fedsim.attacks.evidence import Evidence, is_centred
 from fedsim.attacks.hull import Spectrum, decompose
 from fedsim.attacks.layers import Layer
-from fedsim.attacks.network import Gate, Head, Network
+from fedsim.attacks.network import Gate, Head, Network, Pass
 from fedsim.attacks.priors import Domain
 from fedsim.core.errors import AttackError
 
@@ -33,10 +33,22 @@ def hull_layers(evidence: Evidence) -> list[Layer]:
     return layers
 
 
-def hull_basis(evidence: Evidence, layer: Layer, *, affine: bool) -> Tensor:
-    """Orthonormal rows that span ``[A, 1]``, or ``A`` alone."""
-    rows = evidence.samples * layer.rows
-    return _spectrum(evidence, layer, affine=affine).basis[:rows]
+class Hulls:
+    """The mean share of a layer's inputs that lies outside its hull, over the layers that have one."""
+
+    def __init__(self, evidence: Evidence, *, affine: bool) -> None:
+        self.bases = {
+            layer.weight: _spectrum(evidence, layer, affine=affine).basis[: evidence.samples * layer.rows].float()
+            for layer in hull_layers(evidence)
+        }
+
+    def __call__(self, seen: Pass, restarts: int) -> Tensor:
+        shares = [torch.zeros(restarts, device=seen.outputs.device)]
+        for key in (key for key in self.bases if key in seen.inputs):
+            basis, inputs = self.bases[key], seen.inputs[key]
+            rows = F.pad(inputs.reshape(restarts, -1, inputs.shape[-1]), (0, basis.shape[1] - inputs.shape[-1]), value=1.0)
+            shares.append(1 - ((rows @ basis.T).square().sum(2) / (rows.square().sum(2) + 1e-12)).mean(1))
+        return torch.stack(shares).sum(0) / max(1, len(shares) - 1)
 
 
 def _spectrum(evidence: Evidence, layer: Layer, *, affine: bool) -> Spectrum:
@@ -66,7 +78,8 @@ class Cut:
     live: Tensor
     planes: Tensor
     offset: Tensor
-    """Preactivations are ``coordinates @ planes.T + offset``."""
+    drift: Tensor | None
+    """How far `planes` moved either way during local training."""
     last: Tensor | None
     """For an affine hull, ``coordinates @ last`` is the constant 1 beside the inputs."""
     size: float
@@ -82,6 +95,15 @@ class Cut:
         shape = self.evidence.observation.space.shape
         self.network.masks, self.network.batch = [], samples
         return Head(self.network, self.layer, torch.zeros(samples, *shape, device=self.evidence.device))
+
+    def preactivations(self, coordinates: Tensor) -> Tensor:
+        return coordinates @ self.planes.to(coordinates).T + self.offset
+
+    def margins(self, coordinates: Tensor) -> Tensor:
+        """Negative where a unit is off. Over several local steps: off both at the first weights and at the last."""
+        assert self.gate
+        margins = self.gate(self.preactivations(coordinates))
+        return margins if self.drift is None else margins + (coordinates @ self.drift.to(coordinates).T * self.gate.scale).abs()
 
     def features(self, coordinates: Tensor) -> Tensor:
         inputs = coordinates.double() @ self.basis
@@ -111,7 +133,8 @@ def find_cut(evidence: Evidence, deadline: Deadline, *, affine: bool) -> Cut:
         )
     network = Network(evidence.model, evidence.structure)
     left, right, rows, live = _balance(spectrum)
-    weights = layer.augmented(network.tensors) if affine else network.tensors[layer.weight]
+    states = (network.tensors, evidence.observation.model.state_dict())
+    weights, sent = (layer.augmented(state) if affine else state[layer.weight] for state in states)
     probe = Domain(evidence.observation.space, evidence.device).typical(8)
     with torch.no_grad():
         seen = network.forward(probe)
@@ -128,6 +151,7 @@ def find_cut(evidence: Evidence, deadline: Deadline, *, affine: bool) -> Cut:
         live=live,
         planes=planes,
         offset=torch.zeros_like(offset) if affine else offset,
+        drift=None if evidence.one_step else planes - sent.to(planes) @ spectrum.basis.T,
         last=spectrum.basis[:, -1] if affine else None,
         size=features.norm(dim=1).mean().item(),
         spectrum=spectrum,

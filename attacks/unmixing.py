@@ -15,6 +15,8 @@ from torch.nn import functional as F
 from fedsim.attacks.search import Deadline, Variable, minimise
 from fedsim.attacks.subspace import Cut
 
+DRIFT = 0.05
+"""Over several local steps, the share of a sample's off units that may have been on at some step."""
 U = dict(lr=0.07, t0=0.15, shift=0.7, sp0=0.45, sp1=0.05, ag=1.0, rlr=0.005, wlr=0.02, warm=0.5)
 
 
@@ -39,7 +41,7 @@ class Unmixer:
         self.units = int(cut.live.sum())
         self.left = cut.left.float() * math.sqrt(self.units)
         self.right, self.rows = (cut.right / cut.right.norm()).float(), cut.rows.float()
-        self.planes, self.last = cut.planes.float(), None if cut.last is None else cut.last.float()
+        self.last = None if cut.last is None else cut.last.float()
 
     def random(self) -> Tensor:
         mixing: Tensor = torch.linalg.qr(torch.randn(self.cut.rank, self.cut.rank))[0]
@@ -61,24 +63,24 @@ class Unmixer:
         """The global search. No derivative flows through the inputs: it would teach them to switch units on."""
         raw, outputs = start.float().clone().contiguous(), self._output_deltas()
         gate = self.cut.gate
-        agreement = agreement or gate is None
+        agreement = agreement or not (gate and gate.sharp)
 
         def objective(progress: float) -> tuple[Tensor, Tensor]:
             progress = U["warm"] + (1 - U["warm"]) * progress if warm else progress
             mixing = F.normalize(raw if frozen is None else torch.where(frozen, start.float(), raw), dim=0)
             deltas = (self.left @ mixing).T
             with torch.no_grad():
-                z = self._preactivations(self._coordinates(mixing, longest=2 * 10**progress))
+                coordinates = self._coordinates(mixing, longest=2 * 10**progress)
             loss = -(U["sp0"] + (U["sp1"] - U["sp0"]) * progress) * torch.linalg.slogdet(mixing)[1] / len(raw)
             if gate:
                 off = (
-                    torch.sigmoid((-self._margins(z) / (U["t0"] * (1 - progress) + 0.02) - U["shift"]).clamp(-15, 15))
+                    torch.sigmoid((-self._margins(coordinates) / (U["t0"] * (1 - progress) + 0.02) - U["shift"]).clamp(-15, 15))
                     * self.cut.live
                 )
                 loss = loss + ((deltas.abs() * off).sum(1) / off.sum(1)).mean()
             if agreement:
                 loss = (
-                    loss + U["ag"] * (self._disagreement(deltas, z.requires_grad_(), outputs) / 2 + 0.01).sqrt().mean()
+                    loss + U["ag"] * (self._disagreement(deltas, coordinates, outputs) / 2 + 0.01).sqrt().mean()
                 )
             return loss, torch.ones(1)
 
@@ -97,12 +99,13 @@ class Unmixer:
     def refine(self, start: Unmixed, steps: int, deadline: Deadline) -> Unmixed:
         """The local search, on disagreement alone. That is zero at the truth for any activation."""
         raw = start.mixing.float().clone().contiguous()
-        outputs = (self._fit_outputs(raw, deadline) if start.output_deltas is None else start.output_deltas).clone()
+        assert start.output_deltas is not None
+        outputs = start.output_deltas.clone()
 
         def objective(progress: float) -> tuple[Tensor, Tensor]:
             mixing = F.normalize(raw, dim=0)
             errors = self._disagreement(
-                (self.left @ mixing).T, self._preactivations(self._coordinates(mixing)), outputs
+                (self.left @ mixing).T, self._coordinates(mixing), outputs
             )
             return (errors + 0.01 * 1e-6**progress).sqrt().mean(), errors.max()[None] * 1e4
 
@@ -123,7 +126,7 @@ class Unmixer:
         for step in range(14):
             if not deadline.left:
                 break
-            off = self._margins(self._preactivations(self._coordinates(mixing))) < 0
+            off = self._margins(self._coordinates(mixing)) < 0
             weights = (off + 0.02 * 0.6**step) / ((left @ mixing).T.abs() + 0.05 * 0.4**step) ** 1.5
             normal = torch.stack([(left.T * row) @ left for row in weights])
             mixing = F.normalize(torch.linalg.solve_ex(normal, mixing.T)[0]).T
@@ -132,13 +135,17 @@ class Unmixer:
     def assess(self, mixing: Tensor, outputs: Tensor | None) -> Unmixed:
         mixing = F.normalize(mixing.double(), dim=0)
         coordinates = self._coordinates(mixing)
-        deltas, z = (self.cut.left @ mixing).T * math.sqrt(self.units), self._preactivations(coordinates)
-        if self.cut.gate and self.cut.gate.sharp:
-            off = (self._margins(z) < 0) & self.cut.live
-            errors = (deltas.abs() * off).sum(1) / off.sum(1)
+        deltas = (self.cut.left @ mixing).T * math.sqrt(self.units)
+        if self.cut.rank == 1:
+            errors = deltas.new_zeros(1)
+        elif self.cut.gate and self.cut.gate.sharp:
+            off = (self._margins(coordinates) < 0) & self.cut.live
+            violations = (deltas.abs() * off).sort(dim=1, descending=True).values
+            forgiven = off.sum(1, keepdim=True) * (0 if self.cut.evidence.one_step else DRIFT)
+            errors = (violations * (torch.arange(off.shape[1], device=off.device) >= forgiven)).sum(1) / off.sum(1)
         else:
             assert outputs is not None
-            errors = self._disagreement(deltas.float(), z.float().requires_grad_(), outputs).detach().sqrt()
+            errors = self._disagreement(deltas.float(), coordinates.float(), outputs).detach().sqrt()
         return Unmixed(mixing, coordinates, errors.nan_to_num(1.0), outputs)
 
     def _coordinates(self, mixing: Tensor, longest: float = 100.0) -> Tensor:
@@ -153,25 +160,18 @@ class Unmixer:
             return coordinates / torch.maximum(weights.abs(), lengths / (longest * cut.size)).copysign(weights)[:, None]
         # Without a bias nothing fixes a sample's length, and its sign is the one that leaves its delta's units on.
         with torch.no_grad():
-            signs = ((cut.left.to(mixing) @ mixing).T.abs() - self.units**-0.5 * 0.6) * (
-                coordinates @ cut.planes.to(mixing).T
-            ).sign()
-        return coordinates * (cut.size / lengths).copysign((signs * cut.live).sum(1))[:, None]
+            votes = (cut.left.to(mixing) @ mixing).T.square() * (coordinates @ cut.planes.to(mixing).T).sign()
+        return coordinates * (cut.size / lengths).copysign(votes.sum(1))[:, None]
 
-    def _preactivations(self, coordinates: Tensor) -> Tensor:
-        return (
-            coordinates @ (self.cut.planes if coordinates.dtype == torch.float64 else self.planes).T + self.cut.offset
-        )
-
-    def _margins(self, z: Tensor) -> Tensor:
+    def _margins(self, coordinates: Tensor) -> Tensor:
         """How far each unit is from switching, in its own standard deviations over the batch."""
-        assert self.cut.gate
-        margins = F.normalize(self.cut.gate(z))
-        spread = (margins - margins.mean(0) * (len(z) > 3)).square().mean(0).sqrt()
+        margins = F.normalize(self.cut.margins(coordinates))
+        spread = (margins - margins.mean(0) * (len(margins) > 3)).square().mean(0).sqrt()
         return margins / (spread + 1e-12)
 
-    def _disagreement(self, deltas: Tensor, z: Tensor, outputs: Tensor) -> Tensor:
+    def _disagreement(self, deltas: Tensor, coordinates: Tensor, outputs: Tensor) -> Tensor:
         """The squared distance between unit vectors: each implied delta, and what the head returns for `outputs`."""
+        z = self.cut.preactivations(coordinates).requires_grad_()
         seen = self.head.forward(z)
         (returned,) = torch.autograd.grad(seen.outputs, z, outputs.view(seen.outputs.shape), create_graph=True)
         returned, implied = F.normalize(returned * self.rows, eps=1e-30), deltas / math.sqrt(self.units)
@@ -181,17 +181,6 @@ class Unmixer:
         return F.normalize(torch.randn(self.cut.rank, math.prod(self.cut.evidence.structure.outputs))).to(
             self.left.device
         )
-
-    def _fit_outputs(self, mixing: Tensor, deadline: Deadline) -> Tensor:
-        outputs, deltas = self._output_deltas(), (self.left @ mixing).T
-        z = self._preactivations(self._coordinates(mixing)).requires_grad_()
-        minimise(
-            lambda _: (self._disagreement(deltas, z, outputs), torch.ones(1)),
-            [Variable(outputs, 0.1, _unit_rows)],
-            80,
-            deadline,
-        )
-        return outputs.detach()
 
     def _masks(self) -> list[Variable]:
         return self.cut.network.mask_variables()

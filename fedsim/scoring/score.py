@@ -28,13 +28,18 @@ class Scored:
 
 
 def score(judge: Judge, guess: Reconstruction, truth: Rows, decoys: Rows) -> Scored:
-    """A sample is recovered when its guess is good enough to read, and nearer to it than to any decoy."""
+    """A sample is recovered when its guess is good enough to read, and nearer to it than to any decoy.
+
+    Each class's average decoy counts as one more, so that a blur which happens to fit a plain sample does not pass.
+    """
     closeness = judge.closeness(guess.inputs, truth.inputs)
     to_decoys = judge.closeness(guess.inputs, decoys.inputs)
     mine, theirs = _pair(closeness)
     guesses, samples, near = guess.inputs[mine], truth.inputs[theirs], closeness[mine, theirs]
     quality = judge.quality(guesses, samples)
-    recovered = judge.readable(quality) & (near > to_decoys[mine].amax(1) + _TIE)
+    averages = torch.stack([decoys.inputs[decoys.labels == label].mean(0) for label in decoys.labels.unique()])
+    rivals = torch.cat([to_decoys[mine], judge.closeness(guesses, averages)], dim=1)
+    recovered = judge.readable(quality) & (near > rivals.amax(1) + _TIE)
 
     random = generator(0, "baseline")
     baseline = []
