@@ -14,7 +14,9 @@ MAPPED = ("attacks", "clients", "defenses", "server")
 
 
 def run(*command, cwd=ROOT):
-    return subprocess.run([str(part) for part in command], cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return subprocess.run(
+        [str(part) for part in command], cwd=cwd, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
 
 
 def build_wheel(scratch):
@@ -22,7 +24,9 @@ def build_wheel(scratch):
     run(sys.executable, "-m", "build", "--quiet", "--outdir", scratch / "dist", scratch / "clone")
     (wheel,) = (scratch / "dist").glob("*.whl")
     tracked = run("git", "ls-files", "fedsim", *MAPPED, cwd=scratch / "clone").splitlines()
-    expected = {name if name.startswith("fedsim/") else f"fedsim/{name}" for name in tracked if not (ROOT / name).is_symlink()}
+    expected = {
+        name if name.startswith("fedsim/") else f"fedsim/{name}" for name in tracked if not (ROOT / name).is_symlink()
+    }
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     if packed != expected:
         sys.exit(f"The wheel lacks {sorted(expected - packed)} and should not hold {sorted(packed - expected)}.")
@@ -48,9 +52,13 @@ def main():
         scratch = Path(name).resolve()
         policies = run_demo(build_wheel(scratch), scratch / "from-wheel")
         verdicts = {name: policy["verdict"] for name, policy in policies.items()}
-        if policies["none"]["recovered"] < 0.9 or verdicts != dict.fromkeys(policies, "leaks") | {"client-noise": "resisted"}:
+        if policies["none"]["recovered"] < 0.9 or verdicts != dict.fromkeys(policies, "leaks") | {
+            "client-noise": "resisted"
+        }:
             sys.exit(f"The demo no longer shows what the README says: {verdicts}")
-        short = run_demo(f"git+{ROOT.as_uri()}", scratch / "from-git", "--set", "federation.rounds=1", "--set", "policies={}")
+        short = run_demo(
+            f"git+{ROOT.as_uri()}", scratch / "from-git", "--set", "federation.rounds=1", "--set", "policies={}"
+        )
         if short["none"]["verdict"] != "leaks":
             sys.exit("Installed from git, the demo's control did not leak.")
 

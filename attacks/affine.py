@@ -9,7 +9,7 @@ from pydantic.dataclasses import dataclass
 from fedsim.attacks.coordinates import match_coordinates
 from fedsim.attacks.engine import Candidate, match
 from fedsim.attacks.evidence import Evidence
-from fedsim.attacks.inversion import lift
+from fedsim.attacks.inversion import is_buried, lift
 from fedsim.attacks.matching import Matching
 from fedsim.attacks.search import Deadline
 from fedsim.attacks.separation import find_samples, separate
@@ -35,7 +35,7 @@ class Affine(Matching):
         evidence, affine = rounds[0], self.hull == "affine"
         samples = round(evidence.samples * self.overestimate)
         recipe = dataclasses.replace(self.recipe(rounds), hull=self.hull, samples=samples)
-        if self.mode == "soft":
+        if self.mode == "soft" or is_buried(evidence):
             if not hull_layers(evidence):
                 raise AttackError(f"no linear layer is wide enough to hold the hull of {evidence.samples} samples")
             return match(rounds, recipe, deadline)
@@ -43,7 +43,7 @@ class Affine(Matching):
             return find_samples(rounds, recipe, deadline, affine=affine, method=separate)
         cut = find_cut(evidence, deadline.share(0.2), affine=affine)
         coordinates = match_coordinates(cut, samples, recipe.steps, deadline.share(0.4))
-        start = dataclasses.replace(lift(cut, coordinates, deadline.share(0.5)), doubt=0.2)
+        start = dataclasses.replace(lift(cut, coordinates, recipe.steps, deadline.share(0.5)), doubt=0.3)
         return match(rounds, dataclasses.replace(recipe, steps=max(1, recipe.steps // 2)), deadline, start)
 
 

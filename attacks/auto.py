@@ -32,10 +32,9 @@ class Auto(BuiltinAttack):
                 notes.append("Chose exact recovery: it accounts for the layer's whole gradient.")
                 return exact
             found["the search in the hull"] = exact
-        variants = _variants(evidence, recipe)
-        for index, (name, variant) in enumerate(variants.items()):
+        for (name, variant), share in deadline.among(_variants(evidence, recipe).items()):
             try:
-                found[name] = match(rounds, variant, deadline.share(1 / (len(variants) - index)))
+                found[name] = match(rounds, variant, share)
             except AttackError as reason:
                 notes.append(f"Tried {name}, but {reason}.")
         if not found:

@@ -7,10 +7,12 @@ import torch
 from fedsim.attacks.evidence import Evidence
 from fedsim.attacks.hull import Spectrum, decompose
 from fedsim.attacks.layers import Layer
-from fedsim.attacks.search import Deadline
+from fedsim.attacks.search import Deadline, anneal
 from fedsim.core.errors import AttackError
 
-K = dict(steps=400, mom=0.97, p0=0.1, p1=0.0001)
+STEPS = 400
+MOMENTUM = 0.97
+PULL = (0.1, 1e-4)
 
 
 def complete(evidence: Evidence, layer: Layer, *, affine: bool, deadline: Deadline) -> Spectrum:
@@ -28,11 +30,11 @@ def complete(evidence: Evidence, layer: Layer, *, affine: bool, deadline: Deadli
     first = decompose(received, evidence.samples).leading(evidence.samples)
     basis = first.basis.float()
     estimate = previous = received
-    for step in range(K["steps"]):
+    for step in range(STEPS):
         if not deadline.left:
             break
-        pull = K["p0"] * (K["p1"] / K["p0"]) ** (step / K["steps"])
-        filled = torch.lerp(previous, estimate, 1 + K["mom"]).mul_(1 - pull).clamp_(low, high)
+        pull = anneal(PULL, step / STEPS)
+        filled = torch.lerp(previous, estimate, 1 + MOMENTUM).mul_(1 - pull).clamp_(low, high)
         left = torch.linalg.qr(filled @ basis.T)[0]
         basis = left.T @ filled
         estimate, previous = left @ basis, estimate

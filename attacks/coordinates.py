@@ -5,11 +5,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedsim.attacks.labels import FreeDeltas, SoftLabels, count_labels, is_classifier
-from fedsim.attacks.search import Deadline, Variable, minimise
+from fedsim.attacks.search import Deadline, Variable, anneal, minimise
 from fedsim.attacks.subspace import Cut, Hulls
 from fedsim.attacks.surrogates import Softness
 
-C = dict(lr=0.04, al=0.5, sc=1.0, s0=0.5, s1=0.03, llr=0.01, hull=1.0, later=0.0, hold=0.5, free=0, init=0.1)
+LR = 0.04
+LABEL_LR = 0.01
+DELTA_LR = 0.05
+MASK_WIDTH = (0.5, 0.03)
+"""Inside the hull there are too few unknowns to fit the masks with artefacts, so their soft derivative has full gain."""
 
 
 def match_coordinates(cut: Cut, samples: int, steps: int, deadline: Deadline) -> Tensor:
@@ -17,33 +21,33 @@ def match_coordinates(cut: Cut, samples: int, steps: int, deadline: Deadline) ->
     evidence, head = cut.evidence, cut.head(samples)
     turn, values, axes = (part.float() for part in torch.linalg.svd(cut.right))
     values = values / values.norm()
-    whiten = axes.T * values ** -C["al"]
-    target = F.normalize((cut.left.float() @ turn * values ** (1 - C["al"])).flatten(), dim=0)
-    planes, rows = cut.planes.float(), cut.rows.float()
-    centre, spread = torch.zeros_like(values), F.normalize(values ** C["sc"], dim=0)[:, None] * axes * cut.size
+    whiten = axes.T * values.rsqrt()
+    target = F.normalize((cut.left.float() @ turn * values.sqrt()).flatten(), dim=0)
+    rows = cut.rows.float()
+    centre, spread = torch.zeros_like(values), values[:, None] * axes * cut.size
     if cut.last is not None:
         last = cut.last.float()
         centre = last / last.dot(last)
         spread = spread - torch.outer(spread @ last, centre)
     hulls = Hulls(evidence, affine=cut.last is not None)
-    raw = (C["init"] * torch.randn(samples, cut.rank)).to(planes.device)
+    raw = (0.1 * torch.randn(samples, cut.rank)).to(rows.device)
 
     with torch.no_grad():
-        seen = head.forward((centre + raw @ spread) @ planes.T + cut.offset)
+        seen = head.forward(cut.preactivations(centre + raw @ spread))
     labels: SoftLabels | FreeDeltas
-    if is_classifier(evidence) and not C["free"]:
-        labels = SoftLabels(count_labels(evidence, cut.network, samples), seen.outputs.shape[1], C["llr"])
+    if is_classifier(evidence):
+        labels = SoftLabels(count_labels(evidence, cut.network, samples), seen.outputs.shape[1], LABEL_LR)
     else:
-        labels = FreeDeltas(torch.randn(seen.outputs.shape).to(raw), 0.05)
+        labels = FreeDeltas(torch.randn(seen.outputs.shape).to(raw), DELTA_LR)
 
     def objective(progress: float) -> tuple[Tensor, Tensor]:
         coordinates = centre + raw @ spread
-        z = coordinates @ planes.T + cut.offset
-        seen = head.forward(z, Softness(C["s0"] * (C["s1"] / C["s0"]) ** progress))
+        z = cut.preactivations(coordinates)
+        seen = head.forward(z, Softness(anneal(MASK_WIDTH, progress)))
         (deltas,) = torch.autograd.grad(seen.outputs, z, labels.deltas(seen.outputs, 1), create_graph=True)
         guess = ((deltas * rows).T @ (coordinates @ whiten)).flatten()
         misfit = 1 - guess @ target / guess.norm()
-        return misfit + C["hull"] * hulls(seen, 1), misfit
+        return misfit + hulls(seen, 1), misfit
 
-    minimise(objective, [Variable(raw, C["lr"]), *labels.variables, *cut.network.mask_variables()], steps, deadline)
+    minimise(objective, [Variable(raw, LR), *labels.variables, *cut.network.mask_variables()], steps, deadline)
     return (centre + raw.detach() @ spread).double()

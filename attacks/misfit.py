@@ -30,13 +30,12 @@ class _Term:
     """``target = left @ basis``, where its rank is low."""
 
     def __post_init__(self) -> None:
-        self.received = self.target
         self.square = torch.linalg.vector_norm(self.target, dtype=torch.float64).square()
 
-    def impute(self, guess: Tensor, trust: float) -> None:
-        """Move each uncertain entry toward the guess, as far as its interval allows (a step of EM)."""
+    def impute(self, guess: Tensor) -> None:
+        """Move each uncertain entry to the guess, as far as its interval allows (a step of EM)."""
         assert self.bounds
-        self.target = torch.lerp(self.received, guess.clamp_(*self.bounds), trust)
+        self.target = guess.clamp_(*self.bounds)
         self.square = torch.linalg.vector_norm(self.target, dim=-1).double().square().sum()
 
     def formed(self, guess: Tensor) -> Tensor:
@@ -110,8 +109,8 @@ class Misfit:
         """By how much the guess's gradient must be multiplied to fit, as last measured."""
         self._calls = 0
 
-    def __call__(self, seen: Pass, output_deltas: Tensor, restarts: int, trust: float = 1.0) -> Tensor:
-        """`output_deltas` is the loss's gradient at the outputs. `trust` is how far the guess may fill in lost entries."""
+    def __call__(self, seen: Pass, output_deltas: Tensor, restarts: int) -> Tensor:
+        """`output_deltas` is the loss's gradient at the outputs."""
         layers = self.evidence.structure.layers
         sites = [*(seen.preactivations[layer.weight] for layer in layers), *self.network.others]
         slopes = torch.autograd.grad(seen.outputs, sites, output_deltas, create_graph=True, materialize_grads=True)
@@ -125,12 +124,12 @@ class Misfit:
                 inputs = F.pad(inputs, (0, 1), value=1.0) if layers[index].bias else inputs
                 deltas = slope.reshape(restarts, -1, slope.shape[-1])
                 if refresh and term.bounds:
-                    term.impute((self.scale * deltas[0].detach().T) @ inputs[0].detach(), trust)
+                    term.impute((self.scale * deltas[0].detach().T) @ inputs[0].detach())
                 products.append(term.factored(deltas, inputs))
                 continue
             guess = self._convolution(layers[index], seen, slope, restarts) if index < len(layers) else slope[None]
             if refresh and term.bounds:
-                term.impute(self.scale * guess[0].detach(), trust)
+                term.impute(self.scale * guess[0].detach())
             products.append(term.formed(guess))
         return self._combine(*torch.stack(products, dim=2))
 

@@ -8,8 +8,10 @@ from fedsim.attacks.evidence import Evidence
 from fedsim.attacks.network import Pass
 from fedsim.core.spaces import Category, Space, TableSpace
 
-EDGE = 1e-3
-"""Rounds off the corner of total variation at zero."""
+EDGE = 0.05
+"""Below the root of this, a step between pixels costs its square and not its size."""
+CHROMA = 6.0
+"""In photographs colour changes far less than brightness does, so its squared steps cost this much more."""
 
 
 class Domain:
@@ -53,12 +55,19 @@ class Domain:
     def roughness(self, inputs: Tensor, restarts: int) -> Tensor:
         """Total variation for pictures. Otherwise the size of the numbers, and how far categories are from one-hot."""
         if self.is_picture:
-            steps = [inputs.diff(dim=axis).square().mean(1).add(EDGE).sqrt() for axis in (2, 3)]
+            steps = [_edge_sizes(inputs.diff(dim=axis)) for axis in (2, 3)]
             return steps[0].view(restarts, -1).mean(1) + steps[1].view(restarts, -1).mean(1)
         cost = inputs.square() / 2
         if self.one_hot is not None:
             cost = torch.where(self.one_hot.any(1), 4 * inputs * (1 - inputs), cost)
         return cost.view(restarts, -1).mean(1)
+
+
+def _edge_sizes(steps: Tensor) -> Tensor:
+    energy = steps.square().mean(1)
+    if steps.shape[1] == 3:
+        energy = CHROMA * energy - (CHROMA - 1) * steps.mean(1).square()
+    return energy.add(EDGE).sqrt()
 
 
 def statistics_misfit(evidence: Evidence, seen: Pass) -> Tensor:

@@ -3,14 +3,15 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from time import monotonic
-from typing import Literal
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
 
+T = TypeVar("T")
 Optimizer = Literal["adam", "signed", "lbfgs"]
 
 SOLVED = 1e-7
@@ -46,6 +47,16 @@ class Deadline:
     def share(self, fraction: float) -> "Deadline":
         return Deadline.after(fraction * self.left)
 
+    def among(self, tasks: Collection[T]) -> Iterator[tuple[T, "Deadline"]]:
+        """Each task with an equal share of the time that is left when its turn comes."""
+        for done, task in enumerate(tasks):
+            yield task, self.share(1 / (len(tasks) - done))
+
+
+def anneal(ends: tuple[float, float], progress: float) -> float:
+    """From the first value to the second, by equal ratios."""
+    return ends[0] * math.pow(ends[1] / ends[0], progress)
+
 
 Objective = Callable[[float], tuple[Tensor, Tensor]]
 """From progress in [0, 1] to the loss and the misfit without priors, each with one entry a restart."""
@@ -64,7 +75,7 @@ def minimise(objective: Objective, variables: Sequence[Variable], steps: int, de
         calm = calm + 1 if misfit.nan_to_num(1.0).min() < SOLVED else 0
         if calm == _CALM_STEPS or not misfit.isfinite().any():
             break
-        gradients = torch.autograd.grad(loss.sum(), values, retain_graph=True, materialize_grads=True)
+        gradients = torch.autograd.grad(loss.sum(), values, materialize_grads=True)
         rate = (1 + math.cos(math.pi * progress)) / 2 * math.sqrt(1 - 0.99 ** (step + 1))
         with torch.no_grad():
             for variable, gradient, mean, square in zip(variables, gradients, means, squares, strict=True):

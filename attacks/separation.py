@@ -7,12 +7,13 @@ import torch
 
 from fedsim.attacks.certificate import certify
 from fedsim.attacks.coordinates import match_coordinates
-from fedsim.attacks.engine import T, Candidate, Recipe, match
+from fedsim.attacks.engine import Candidate, Recipe, match
 from fedsim.attacks.evidence import Evidence
-from fedsim.attacks.inversion import is_transparent, lift
+from fedsim.attacks.inversion import is_buried, is_transparent, lift
 from fedsim.attacks.search import Deadline
 from fedsim.attacks.subspace import Cut, find_cut
 from fedsim.attacks.unmixing import Unmixed, Unmixer
+from fedsim.core.errors import AttackError
 
 SOLVED = 3e-3
 """A sample with a smaller error is taken as found. Wrong ones lie above 0.03."""
@@ -21,6 +22,8 @@ CROWDED = 0.22
 PATIENCE = 4
 """Repairs in a row that may fail to improve the result."""
 MAX_REPAIRS = 16
+DOUBT_PER_ERROR = 0.3
+"""How boldly matching goes on from a rough separation. A near-exact one must barely be touched."""
 
 
 def find_samples(
@@ -33,34 +36,35 @@ def find_samples(
 ) -> Candidate:
     """Separate the samples at the first linear layer, take them back to the inputs, and finish by matching if need be."""
     evidence = rounds[0]
+    if is_buried(evidence):
+        raise AttackError("too little of the inputs reaches the first fully connected layer")
     cut = find_cut(evidence, deadline.share(0.2), affine=affine)
     transparent, clean = is_transparent(cut), cut.spectrum.clean
     unmixed = method(cut, deadline.share(0.9 if transparent and clean else 0.4))
     solved = int((unmixed.errors < SOLVED).sum()) if clean else 0
-    kind = "linear" if cut.last is None else "affine"
+    outcome = f" and separated {solved} of {cut.rank} samples" if clean else ", which is known only roughly"
     evidence.notes.append(
-        f"Searched the {kind} hull of {cut.layer.weight}"
-        + (f" and separated {solved} of {cut.rank} samples." if clean else ", which is known only roughly.")
+        f"Searched the {'linear' if cut.last is None else 'affine'} hull of {cut.layer.weight}{outcome}."
     )
-    found = lift(cut, unmixed.coordinates, deadline.share(0.6))
     separated = cut.last is not None and cut.rank >= 0.9 * evidence.samples and solved >= 0.75 * cut.rank
-    if separated and transparent:
-        certified = certify(cut, unmixed)
-        if certified.any():
+    # Batch statistics below the cut hide the inputs' scale and mean from its features.
+    invertible = transparent or not evidence.structure.batch_statistics
+    found = lift(cut, unmixed.coordinates, recipe.steps, deadline.share(0.95 if separated and invertible else 0.3))
+    if separated and invertible:
+        certified = certify(cut, unmixed) if transparent else None
+        if certified is not None and certified.any():
             evidence.notes.append(f"The update itself proves {int(certified.sum())} of them exact.")
         return dataclasses.replace(found, settled=True, certified=certified)
-    doubt = min(0.1, T["dk"] * unmixed.errors.median().item())
+
+    doubt = min(0.1, DOUBT_PER_ERROR * unmixed.errors.median().item()) if invertible else 0.5
     if cut.last is None:  # the samples' lengths are still unknown, and only real labels pin them down
-        doubt, recipe = 0.5, dataclasses.replace(recipe, labels="joint")
-    elif not transparent:  # the gradients of the layers below have not been used yet
-        doubt, recipe = T["body"], dataclasses.replace(recipe, hull="affine" if clean else None)
+        doubt, recipe = 0.5, dataclasses.replace(recipe, labels="joint", hull=None)
     starts = [dataclasses.replace(found, doubt=doubt)]
-    if not clean and not evidence.intervals:  # under heavy noise, matching finds what unmixing cannot
+    if transparent and not evidence.intervals and not solved:  # under heavy noise, matching finds what unmixing cannot
         matched = match_coordinates(cut, evidence.samples, recipe.steps, deadline.share(0.3))
-        starts.append(lift(cut, matched, deadline.share(0.3)))
+        starts.append(lift(cut, matched, recipe.steps, deadline.share(0.3)))
     shorter = dataclasses.replace(recipe, steps=max(1, recipe.steps // 2))
-    refined = [match(rounds, shorter, deadline.share(1 / (len(starts) - i)), start) for i, start in enumerate(starts)]
-    return dataclasses.replace(min(refined, key=lambda candidate: candidate.cost), settled=separated)
+    return min((match(rounds, shorter, share, start) for start, share in deadline.among(starts)), key=lambda c: c.cost)
 
 
 def separate(cut: Cut, deadline: Deadline) -> Unmixed:
@@ -115,5 +119,5 @@ def _finish(unmixer: Unmixer, rough: Unmixed, deadline: Deadline) -> Unmixed:
     cut = unmixer.cut
     if not cut.spectrum.clean or cut.rank == 1:
         return rough
-    fine = unmixer.polish(rough, deadline) if cut.gate and cut.gate.sharp else unmixer.refine(rough, 400, deadline)
+    fine = unmixer.polish(rough, deadline) if cut.gate and cut.gate.sharp else unmixer.refine(rough, 600, deadline)
     return min(rough, fine, key=lambda result: result.error)

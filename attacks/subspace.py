@@ -25,7 +25,7 @@ def hull_layers(evidence: Evidence) -> list[Layer]:
     for layer in evidence.linear_layers():
         rows = evidence.samples * layer.rows
         outputs, inputs = layer.matrix(evidence.gradient[layer.weight]).shape
-        if rows >= outputs or rows >= inputs or is_centred(evidence, layer) or (layers and not evidence.one_step):
+        if rows >= outputs or rows >= inputs or (layers and not evidence.one_step):
             continue
         spectrum = evidence.spectrum(layer)
         if rows < spectrum.capacity and (not spectrum.clean or spectrum.rank <= rows):
@@ -37,16 +37,18 @@ class Hulls:
     """The mean share of a layer's inputs that lies outside its hull, over the layers that have one."""
 
     def __init__(self, evidence: Evidence, *, affine: bool) -> None:
-        self.bases = {
-            layer.weight: _spectrum(evidence, layer, affine=affine).basis[: evidence.samples * layer.rows].float()
-            for layer in hull_layers(evidence)
-        }
+        self.bases = {}
+        for layer in hull_layers(evidence):
+            centred = is_centred(evidence, layer)
+            basis = _spectrum(evidence, layer, affine=affine and not centred).basis
+            self.bases[layer.weight] = basis[: evidence.samples * layer.rows - centred].float(), centred
 
     def __call__(self, seen: Pass, restarts: int) -> Tensor:
         shares = [torch.zeros(restarts, device=seen.outputs.device)]
         for key in (key for key in self.bases if key in seen.inputs):
-            basis, inputs = self.bases[key], seen.inputs[key]
-            rows = F.pad(inputs.reshape(restarts, -1, inputs.shape[-1]), (0, basis.shape[1] - inputs.shape[-1]), value=1.0)
+            (basis, centred), width = self.bases[key], seen.inputs[key].shape[-1]
+            rows = F.pad(seen.inputs[key].reshape(restarts, -1, width), (0, basis.shape[1] - width), value=1.0)
+            rows = rows - rows.mean(1, keepdim=True) if centred else rows
             shares.append(1 - ((rows @ basis.T).square().sum(2) / (rows.square().sum(2) + 1e-12)).mean(1))
         return torch.stack(shares).sum(0) / max(1, len(shares) - 1)
 
@@ -103,7 +105,11 @@ class Cut:
         """Negative where a unit is off. Over several local steps: off both at the first weights and at the last."""
         assert self.gate
         margins = self.gate(self.preactivations(coordinates))
-        return margins if self.drift is None else margins + (coordinates @ self.drift.to(coordinates).T * self.gate.scale).abs()
+        return (
+            margins
+            if self.drift is None
+            else margins + (coordinates @ self.drift.to(coordinates).T * self.gate.scale).abs()
+        )
 
     def features(self, coordinates: Tensor) -> Tensor:
         inputs = coordinates.double() @ self.basis

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.nn import functional as F
 
-X = dict(gain=0.02, b1=0.6)
 Convolution = tuple[list[int], list[int], list[int], int]
 """Stride, padding, dilation and groups."""
 

@@ -17,7 +17,15 @@ from fedsim.attacks.subspace import Cut
 
 DRIFT = 0.05
 """Over several local steps, the share of a sample's off units that may have been on at some step."""
-U = dict(lr=0.07, t0=0.15, shift=0.7, sp0=0.45, sp1=0.05, ag=1.0, rlr=0.005, wlr=0.02, warm=0.5)
+LR = 0.07
+WARM_LR = 0.02
+REFINE_LR = 0.005
+OFF_WIDTH = 0.15
+"""How gradually a unit counts as off at first, in standard deviations of its margin."""
+OFF_CAUTION = 0.7
+"""In widths: a unit near its threshold is more likely taken for on, since calling an on unit off does the harm."""
+SPREAD = (0.45, 0.05)
+"""The log-determinant's weight, from the first step to the last."""
 
 
 @dataclass(frozen=True)
@@ -66,28 +74,30 @@ class Unmixer:
         agreement = agreement or not (gate and gate.sharp)
 
         def objective(progress: float) -> tuple[Tensor, Tensor]:
-            progress = U["warm"] + (1 - U["warm"]) * progress if warm else progress
+            progress = 0.5 + progress / 2 if warm else progress
             mixing = F.normalize(raw if frozen is None else torch.where(frozen, start.float(), raw), dim=0)
             deltas = (self.left @ mixing).T
             with torch.no_grad():
                 coordinates = self._coordinates(mixing, longest=2 * 10**progress)
-            loss = -(U["sp0"] + (U["sp1"] - U["sp0"]) * progress) * torch.linalg.slogdet(mixing)[1] / len(raw)
+            loss = -(SPREAD[0] + (SPREAD[1] - SPREAD[0]) * progress) * torch.linalg.slogdet(mixing)[1] / len(raw)
             if gate:
                 off = (
-                    torch.sigmoid((-self._margins(coordinates) / (U["t0"] * (1 - progress) + 0.02) - U["shift"]).clamp(-15, 15))
+                    torch.sigmoid(
+                        (-self._margins(coordinates) / (OFF_WIDTH * (1 - progress) + 0.02) - OFF_CAUTION).clamp(-15, 15)
+                    )
                     * self.cut.live
                 )
                 loss = loss + ((deltas.abs() * off).sum(1) / off.sum(1)).mean()
             if agreement:
-                loss = (
-                    loss + U["ag"] * (self._disagreement(deltas, coordinates, outputs) / 2 + 0.01).sqrt().mean()
-                )
+                loss = loss + (self._disagreement(deltas, coordinates, outputs) / 2 + 0.01).sqrt().mean()
             return loss, torch.ones(1)
 
-        variables = [Variable(raw, U["wlr"] if warm else U["lr"], _unit_columns)]
+        variables = [Variable(raw, WARM_LR if warm else LR, _unit_columns)]
         minimise(
             objective,
-            [*variables, Variable(outputs, 0.1, _unit_rows), *self._masks()] if agreement else variables,
+            [*variables, Variable(outputs, 0.1, _unit_rows), *self.cut.network.mask_variables()]
+            if agreement
+            else variables,
             steps,
             deadline,
         )
@@ -104,14 +114,16 @@ class Unmixer:
 
         def objective(progress: float) -> tuple[Tensor, Tensor]:
             mixing = F.normalize(raw, dim=0)
-            errors = self._disagreement(
-                (self.left @ mixing).T, self._coordinates(mixing), outputs
-            )
-            return (errors + 0.01 * 1e-6**progress).sqrt().mean(), errors.max()[None] * 1e4
+            errors = self._disagreement((self.left @ mixing).T, self._coordinates(mixing), outputs)
+            return (errors + 0.01 * 1e-6**progress).sqrt().mean(), 1e3 * errors.max()[None]
 
         minimise(
             objective,
-            [Variable(raw, U["rlr"], _unit_columns), Variable(outputs, 2 * U["rlr"], _unit_rows), *self._masks()],
+            [
+                Variable(raw, REFINE_LR, _unit_columns),
+                Variable(outputs, 2 * REFINE_LR, _unit_rows),
+                *self.cut.network.mask_variables(),
+            ],
             steps,
             deadline,
         )
@@ -181,9 +193,6 @@ class Unmixer:
         return F.normalize(torch.randn(self.cut.rank, math.prod(self.cut.evidence.structure.outputs))).to(
             self.left.device
         )
-
-    def _masks(self) -> list[Variable]:
-        return self.cut.network.mask_variables()
 
 
 def _unit_columns(matrix: Tensor) -> None:

@@ -58,7 +58,9 @@ def gradient_of(model, inputs, labels, loss=F.cross_entropy):
     client = copy.deepcopy(model)
     with seeded(7):
         loss(client(inputs), labels).backward()
-    changes = {key: value - model.state_dict()[key] for key, value in client.named_buffers() if value.is_floating_point()}
+    changes = {
+        key: value - model.state_dict()[key] for key, value in client.named_buffers() if value.is_floating_point()
+    }
     return changes | {key: value.grad for key, value in client.named_parameters() if value.grad is not None}
 
 

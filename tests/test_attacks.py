@@ -112,8 +112,12 @@ def test_the_misfit_is_the_cosine_of_the_gradients_that_autograd_forms(model):
     misfit = Misfit(evidence, network, objective="cosine", per_layer=False, masked=True)
     fast = misfit(run, run.outputs.softmax(1) - F.one_hot(labels, 10), 1)
     model = examine(seen(model), CPU).model
-    formed = torch.autograd.grad(F.cross_entropy(model(inputs), labels), [model.get_parameter(k) for k in keys], create_graph=True)
-    guess, target = (torch.cat([t.flatten() for t in side]).double() for side in (formed, [evidence.gradient[k] for k in keys]))
+    formed = torch.autograd.grad(
+        F.cross_entropy(model(inputs), labels), [model.get_parameter(k) for k in keys], create_graph=True
+    )
+    guess, target = (
+        torch.cat([t.flatten() for t in side]).double() for side in (formed, [evidence.gradient[k] for k in keys])
+    )
     plain = 1 - F.cosine_similarity(guess, target, dim=0)
     assert fast.item() == pytest.approx(plain.item(), rel=1e-4)
     ours, theirs = (torch.autograd.grad(value, inputs)[0] for value in (fast, plain))
@@ -171,7 +175,9 @@ def test_pruning_is_recognised_and_undone():
     assert quality("auto", pruned) > 28
 
 
-@pytest.mark.parametrize(("quantise", "least"), [(lambda v: (v / v.abs().max() * 7).round() * v.abs().max() / 7, 25), (torch.sign, 17)])
+@pytest.mark.parametrize(
+    ("quantise", "least"), [(lambda v: (v / v.abs().max() * 7).round() * v.abs().max() / 7, 25), (torch.sign, 17)]
+)
 def test_quantisation_is_recognised(quantise, least):
     result = attack("auto", seen(mlp(), change=lambda update: {k: quantise(v) for k, v in update.items()}), steps=300)
     assert "quantised" in result.notes[0]
@@ -200,7 +206,11 @@ SGD = {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.01}
 def after_three_steps():
     inputs, labels = photos(6)
     change = trained_locally(mlp(), zip(inputs.split(2), labels.split(2), strict=True), **SGD)
-    return observe(mlp(), change, sends="difference", samples=6, steps=3, batch_size=2, defenses=(), **SGD), inputs, labels
+    return (
+        observe(mlp(), change, sends="difference", samples=6, steps=3, batch_size=2, defenses=(), **SGD),
+        inputs,
+        labels,
+    )
 
 
 def test_the_replay_of_three_steps_with_momentum_reproduces_the_update():
@@ -208,7 +218,9 @@ def test_the_replay_of_three_steps_with_momentum_reproduces_the_update():
     torch.testing.assert_close(replay(observation, inputs, labels), observation.update, atol=1e-7, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("name", "settings", "least"), [("auto", {}, 60), ("cosine", {}, 20), ("cosine", {"local_steps": "unroll"}, 18)])
+@pytest.mark.parametrize(
+    ("name", "settings", "least"), [("auto", {}, 60), ("cosine", {}, 20), ("cosine", {"local_steps": "unroll"}, 18)]
+)
 def test_a_fedavg_difference(name, settings, least):
     observation, inputs, _ = after_three_steps()
     assert psnr(attack(name, observation, steps=300, **settings).inputs, inputs).mean() > least
@@ -222,7 +234,11 @@ def test_the_sum_of_several_clients():
 
 
 def test_any_input_shape_and_a_regression_loss():
-    model = make(lambda: nn.Sequential(nn.Conv1d(2, 12, 3), nn.Tanh(), nn.Flatten(), nn.Linear(84, 32), nn.ReLU(), nn.Linear(32, 1)))
+    model = make(
+        lambda: nn.Sequential(
+            nn.Conv1d(2, 12, 3), nn.Tanh(), nn.Flatten(), nn.Linear(84, 32), nn.ReLU(), nn.Linear(32, 1)
+        )
+    )
     inputs, targets = make(lambda: (torch.randn(2, 2, 9), torch.randn(2, 1)), seed=3)
     update = gradient_of(model, inputs, targets, F.mse_loss)
     result = attack("auto", observe(model, update, ArraySpace(shape=(2, 9)), F.mse_loss))
@@ -282,7 +298,9 @@ def test_repeated_labels_are_counted(scale):
 
 @given(st.integers(1, 24), st.integers(0, 999), st.sampled_from([1e-12, 1, 1e9]))
 def test_a_gradients_row_space_is_the_hull_of_its_inputs(count, seed, scale):
-    deltas, inputs = make(lambda: (torch.randn(count, 40) * torch.logspace(0, -2, count)[:, None], torch.randn(count, 90)), seed)
+    deltas, inputs = make(
+        lambda: (torch.randn(count, 40) * torch.logspace(0, -2, count)[:, None], torch.randn(count, 90)), seed
+    )
     spectrum = decompose(scale * deltas.T @ inputs)
     assert (spectrum.rank, spectrum.clean) == (count, True)
     assert (inputs.double() @ spectrum.basis.T @ spectrum.basis - inputs).abs().max() < 1e-2

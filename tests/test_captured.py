@@ -29,7 +29,9 @@ def attack(fedsim, tmp_path, monkeypatch):
     (tmp_path / "model.py").write_text(MODELS)
     save_file(mlp().state_dict(), "before.safetensors")
     save_file(GRADIENT, "g.safetensors")
-    return lambda *args: fedsim("attack", "--model", "model.py:build", "--weights", "before.safetensors", "--out", "out", *args)
+    return lambda *args: fedsim(
+        "attack", "--model", "model.py:build", "--weights", "before.safetensors", "--out", "out", *args
+    )
 
 
 def assert_recovered(outcome):
@@ -61,12 +63,18 @@ def test_a_difference_passed_as_a_gradient_is_recovered_all_the_same(attack):
 
 
 def test_a_users_own_loss(attack):
-    save_file(gradient_of(mlp(), INPUTS, LABELS, lambda o, y: F.cross_entropy(o, y, label_smoothing=0.2)), "g.safetensors")
+    save_file(
+        gradient_of(mlp(), INPUTS, LABELS, lambda o, y: F.cross_entropy(o, y, label_smoothing=0.2)), "g.safetensors"
+    )
     assert_recovered(attack("--gradient", "g.safetensors", "--loss", "model.py:smoothed", *IMAGE))
 
 
 def test_rows_come_back_in_the_schemas_units(attack, tmp_path):
-    columns = (Number(name="age", mean=40, std=10, integer=True), Number(name="dose"), Category(name="ward", values=tuple("ABC")))
+    columns = (
+        Number(name="age", mean=40, std=10, integer=True),
+        Number(name="dose"),
+        Category(name="ward", values=tuple("ABC")),
+    )
     (tmp_path / "schema.json").write_text(TableSpace(columns=columns).model_dump_json())
     model = make(lambda: torch.nn.Sequential(torch.nn.Linear(5, 64), torch.nn.ReLU(), torch.nn.Linear(64, 2)))
     save_file(model.state_dict(), "before.safetensors")

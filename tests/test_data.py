@@ -52,7 +52,9 @@ def test_every_form_of_the_same_images_gives_their_pixels(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
     write_folder(tmp_path / "turned", [Image.fromarray(np.rot90(image)) for image in PIXELS], exif=exif)
-    pq.write_table(pa.table({"img": [{"bytes": png(p), "path": ""} for p in PIXELS], "label": LABELS}), tmp_path / "i.parquet")
+    pq.write_table(
+        pa.table({"img": [{"bytes": png(p), "path": ""} for p in PIXELS], "label": LABELS}), tmp_path / "i.parquet"
+    )
     np.savez(tmp_path / "bytes.npz", x=PIXELS, y=LABELS)
     np.savez(tmp_path / "floats.npz", x=PIXELS.transpose(0, 3, 1, 2) / 255, y=LABELS[:, None].astype(float))
     for source in ("plain", "alpha", "turned", "i.parquet", "bytes.npz", "floats.npz"):
@@ -63,7 +65,9 @@ def test_every_form_of_the_same_images_gives_their_pixels(tmp_path):
 
 def test_sixteen_bit_grey_keeps_its_range(tmp_path):
     write_folder(tmp_path / "deep", [Image.fromarray(image[..., 0].astype(np.uint16) * 257) for image in PIXELS])
-    assert every_image(load(tmp_path, source="deep")) == sorted(zip(LABELS.tolist(), PIXELS[..., :1].tolist(), strict=True))
+    assert every_image(load(tmp_path, source="deep")) == sorted(
+        zip(LABELS.tolist(), PIXELS[..., :1].tolist(), strict=True)
+    )
 
 
 def test_a_corrupt_image_is_named(tmp_path):
@@ -105,7 +109,9 @@ def test_a_smaller_alpha_gives_more_one_sided_clients():
     labels = np.arange(5000) % 10
 
     def commonest_share(alpha):
-        return np.mean([np.bincount(labels[s]).max() / len(s) for s in dirichlet(labels, 10, alpha, np.random.default_rng(0))])
+        return np.mean(
+            [np.bincount(labels[s]).max() / len(s) for s in dirichlet(labels, 10, alpha, np.random.default_rng(0))]
+        )
 
     assert commonest_share(0.05) > 0.5 > 0.2 > commonest_share(100)
 
@@ -115,7 +121,11 @@ def test_other_arrays_are_standardised(tmp_path, shape, kind):
     np.savez(tmp_path / "a.npz", x=np.random.default_rng(0).normal(-50, 9, shape), y=LABELS)
     data = load(tmp_path, source="a.npz")
     inputs = torch.cat([data.test.inputs, *(client.train.inputs for client in data.clients)])
-    assert (data.space.kind, inputs.mean().item(), inputs.std().item()) == (kind, pytest.approx(0, abs=1e-5), pytest.approx(1, abs=0.02))
+    assert (data.space.kind, inputs.mean().item(), inputs.std().item()) == (
+        kind,
+        pytest.approx(0, abs=1e-5),
+        pytest.approx(1, abs=0.02),
+    )
 
 
 @pytest.mark.parametrize(

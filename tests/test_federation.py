@@ -85,7 +85,9 @@ def test_the_order_of_replies_changes_no_bit(setup, monkeypatch):
 
 
 def test_a_fraction_of_the_clients_takes_part(setup):
-    rounds = federate(setup("federation.clients=10", "federation.fraction=0.3", "federation.rounds=6"), Defenses()).rounds
+    rounds = federate(
+        setup("federation.clients=10", "federation.fraction=0.3", "federation.rounds=6"), Defenses()
+    ).rounds
     assert [len(entry.clients) for entry in rounds] == [3] * 6
     assert len({tuple(entry.clients) for entry in rounds}) > 1
 
@@ -110,7 +112,9 @@ def test_a_round_in_which_every_client_fails_stops_the_run(setup):
 
 
 def test_the_observation_is_what_arrived_and_no_more(setup):
-    made = setup('policies.p.client=[{name="clip", max_norm=0.01}]', 'policies.p.server=[{name="noise", multiplier=9.0}]')
+    made = setup(
+        'policies.p.client=[{name="clip", max_norm=0.01}]', 'policies.p.server=[{name="noise", multiplier=9.0}]'
+    )
     seen = federate(made, made.policies["p"]).captures[0].observation
     assert norm(seen.update) == pytest.approx(0.01)
     assert_same(seen.model, made.model, atol=0, rtol=0)
@@ -129,7 +133,11 @@ def test_the_observation_is_what_arrived_and_no_more(setup):
 
 def test_server_noise_is_scaled_to_one_clients_share_of_the_mean(setup):
     clip = '{name="clip", max_norm=0.5}'
-    made = setup("federation.rounds=1", f"policies.a.server=[{clip}]", f'policies.b.server=[{clip}, {{name="noise", multiplier=2.0}}]')
+    made = setup(
+        "federation.rounds=1",
+        f"policies.a.server=[{clip}]",
+        f'policies.b.server=[{clip}, {{name="noise", multiplier=2.0}}]',
+    )
     quiet, loud = (federate(made, made.policies[name]).model.state_dict()["1.weight"] for name in "ab")
     assert ((loud - quiet) / 0.1).std().item() == pytest.approx(2.0 * 0.5 / 3, rel=0.03)
 

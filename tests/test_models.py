@@ -17,7 +17,9 @@ def test_models_fit_the_datas_shape(name, shape):
     assert build_model(name, {}, shape=shape, classes=7)(torch.zeros(2, *shape)).shape == (2, 7)
 
 
-@pytest.mark.parametrize(("name", "widths"), [("mlp", [3072, 512, 512]), ("cnn", [4096, 512]), ("lenet", [400, 120, 84])])
+@pytest.mark.parametrize(
+    ("name", "widths"), [("mlp", [3072, 512, 512]), ("cnn", [4096, 512]), ("lenet", [400, 120, 84])]
+)
 def test_the_standard_widths(name, widths):
     model = build_model(name, {}, shape=(3, 32, 32), classes=10)
     assert [layer.in_features for layer in model if isinstance(layer, nn.Linear)] == widths

@@ -48,7 +48,11 @@ class Scale:
 
 
 def test_only_a_defense_on_the_client_that_hides_the_update_resists(run):
-    results = run(f"policies.clip.client=[{CLIP}]", f"policies.server.server=[{CLIP}, {NOISE}]", f"policies.local.client=[{CLIP}, {NOISE}]")
+    results = run(
+        f"policies.clip.client=[{CLIP}]",
+        f"policies.server.server=[{CLIP}, {NOISE}]",
+        f"policies.local.client=[{CLIP}, {NOISE}]",
+    )
     assert {name: (p["verdict"], p["recovered"], p["epsilon"]) for name, p in results["policies"].items()} == {
         "none": ("leaks", 1, None),
         "clip": ("leaks", 1, None),
@@ -60,7 +64,9 @@ def test_only_a_defense_on_the_client_that_hides_the_update_resists(run):
 
 
 def test_the_federation_learns(run):
-    control = run("federation.algorithm=fedavg", "federation.rounds=3", "adversary.targets=1", 'adversary.attacks=["analytic"]')["policies"]["none"]
+    control = run(
+        "federation.algorithm=fedavg", "federation.rounds=3", "adversary.targets=1", 'adversary.attacks=["analytic"]'
+    )["policies"]["none"]
     assert control["accuracy"] == control["rounds"][-1]["accuracy"] > 0.75
 
 
@@ -74,13 +80,17 @@ def test_one_seed_gives_one_result(run):
 @pytest.mark.parametrize("name", ["cosine", "l2", "affine"])
 def test_an_attack_replayed_with_the_data_and_the_model_deleted_gives_the_same_result(run, fedsim, tmp_path, name):
     (tmp_path / "own.py").write_text(OWN_MODEL)
-    results = run('model={name="own.py:build"}', f'adversary.attacks=[{{name="{name}", steps=30}}]', "adversary.targets=1")
+    results = run(
+        'model={name="own.py:build"}', f'adversary.attacks=[{{name="{name}", steps=30}}]', "adversary.targets=1"
+    )
     attempt = results["policies"]["none"]["attempts"][0]
     for file in ("digits.npz", "own.py", "experiment.toml"):
         (tmp_path / file).unlink()
     observation = tmp_path / "out" / attempt["observation"]
     assert str(tmp_path).encode() not in observation.read_bytes()
-    outcome = fedsim("attack", "--observation", observation, "--attack", name, "--set", "steps=30", "--out", tmp_path / "again")
+    outcome = fedsim(
+        "attack", "--observation", observation, "--attack", name, "--set", "steps=30", "--out", tmp_path / "again"
+    )
     assert outcome.status == 0, outcome.err
     first, again = np.load(tmp_path / "out" / attempt["reconstruction"]), np.load(tmp_path / "again/reconstruction.npz")
     for key in ("inputs", "labels", "certified"):
@@ -89,7 +99,9 @@ def test_an_attack_replayed_with_the_data_and_the_model_deleted_gives_the_same_r
 
 def test_a_diverged_attack_is_inconclusive_and_never_safe(run, tmp_path):
     (tmp_path / "plugins.py").write_text(PLUGINS)
-    results = run('adversary.attacks=["plugins.py:Diverges"]', 'policies.own.client=[{name="plugins.py:Scale", by=0.5}]')
+    results = run(
+        'adversary.attacks=["plugins.py:Diverges"]', 'policies.own.client=[{name="plugins.py:Scale", by=0.5}]'
+    )
     assert [(p["verdict"], p["recovered"]) for p in results["policies"].values()] == [("inconclusive", None)] * 2
     assert results["recommended"] is None
     assert "NaN" in (tmp_path / "out/report.html").read_text()
@@ -107,10 +119,19 @@ def test_labels_reach_an_attack_only_when_granted(run, tmp_path):
 def test_a_table_runs_end_to_end_and_users_text_stays_text(run, fedsim, tmp_path):
     random = np.random.default_rng(0)
     kinds = ["<script>alert(1)</script>", "=cmd()", "plain"]
-    rows = [[*random.integers(0, 99, 6), random.choice(kinds), random.choice(["<b>A", "B"]), random.integers(2)] for _ in range(300)]
-    (tmp_path / "t.csv").write_text("\n".join(",".join(map(str, row)) for row in [[*"abcdef", "<i>kind", "site", "y"], *rows]))
+    rows = [
+        [*random.integers(0, 99, 6), random.choice(kinds), random.choice(["<b>A", "B"]), random.integers(2)]
+        for _ in range(300)
+    ]
+    (tmp_path / "t.csv").write_text(
+        "\n".join(",".join(map(str, row)) for row in [[*"abcdef", "<i>kind", "site", "y"], *rows])
+    )
     name = "../<img src=x>$[/red]_"
-    results = run('data={source="t.csv", label="y", site="site"}', "federation.clients=2", f'policies={{"{name}"={{client=[{CLIP}]}}}}')
+    results = run(
+        'data={source="t.csv", label="y", site="site"}',
+        "federation.clients=2",
+        f'policies={{"{name}"={{client=[{CLIP}]}}}}',
+    )
     assert results["policies"][name]["recovered"] == 1
     attempt = results["policies"][name]["attempts"][0]
     assert set(attempt["score"]["columns"].values()) == {1}
@@ -118,7 +139,10 @@ def test_a_table_runs_end_to_end_and_users_text_stays_text(run, fedsim, tmp_path
     assert "&lt;script&gt;alert(1)" in page
     assert not re.search("<script|<img src=x|<b>A|<i>kind", page)
     assert (tmp_path / "out" / attempt["observation"]).resolve().parent == tmp_path / "out/observations"
-    assert fedsim("attack", "--observation", tmp_path / "out" / attempt["observation"], "--out", tmp_path / "a").status == 0
+    assert (
+        fedsim("attack", "--observation", tmp_path / "out" / attempt["observation"], "--out", tmp_path / "a").status
+        == 0
+    )
     sheet = (tmp_path / "a/reconstruction.csv").read_text()
     assert ",'=cmd()" in sheet
     assert ",=cmd()" not in sheet
@@ -174,7 +198,12 @@ def test_results_are_never_overwritten(fedsim, experiment, tmp_path, monkeypatch
     ],
 )
 def test_bad_input_gets_one_message_before_training(fedsim, experiment, tmp_path, change, message):
-    lines = ["from torch import nn", "narrow = lambda: nn.Linear(5, 10)", "few = lambda: nn.Sequential(nn.Flatten(), nn.Linear(196, 3))", "broken = lambda: 1 / 0"]
+    lines = [
+        "from torch import nn",
+        "narrow = lambda: nn.Linear(5, 10)",
+        "few = lambda: nn.Sequential(nn.Flatten(), nn.Linear(196, 3))",
+        "broken = lambda: 1 / 0",
+    ]
     (tmp_path / "bad.py").write_text("\n".join(lines))
     outcome = fedsim("run", experiment, "--out", tmp_path / "out", "--set", change)
     assert (outcome.status, outcome.err.count("\n")) == (2, 1)
@@ -184,7 +213,9 @@ def test_bad_input_gets_one_message_before_training(fedsim, experiment, tmp_path
 
 def test_a_mistake_in_the_file_does_not_wait_for_torch(experiment):
     script = "import sys, fedsim.cli\ntry: fedsim.cli.main(sys.argv[1:])\nexcept SystemExit as e: print(e.code, 'torch' in sys.modules)"
-    done = subprocess.run([sys.executable, "-c", script, "run", experiment, "--set", "x=1"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script, "run", experiment, "--set", "x=1"], capture_output=True, text=True
+    )
     assert done.stdout.split() == ["2", "False"]
 
 

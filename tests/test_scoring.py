@@ -64,7 +64,9 @@ def test_plain_arrays_are_scored_by_relative_error():
 
 def guesses(client, seed, draw, attacks=1):
     batches = make(lambda: torch.randperm(200)[:24].sort().values.view(3, 8), seed)
-    return [Guess(str(n), 0, rows, make(lambda r=rows: draw(r), seed * 10 + n)) for rows in batches for n in range(attacks)]
+    return [
+        Guess(str(n), 0, rows, make(lambda r=rows: draw(r), seed * 10 + n)) for rows in batches for n in range(attacks)
+    ]
 
 
 def test_guesses_that_know_only_the_labels_pass_no_more_often_than_chance(client):
@@ -92,7 +94,9 @@ def test_a_copy_under_heavy_noise_is_still_a_leak(client):
 
 def attempt(attack="a", server_round=1, recovered=0, exact=0, failure=None):
     result = Score(recovered=recovered, exact=exact, quality=0, most_exposed=0, decoy_quality=0, labels_right=0)
-    return Attempt(attack=attack, round=server_round, client="c", samples=4, score=None if failure else result, failure=failure)
+    return Attempt(
+        attack=attack, round=server_round, client="c", samples=4, score=None if failure else result, failure=failure
+    )
 
 
 def worst_of(attempts):
@@ -120,5 +124,7 @@ def test_verdicts(attempts, chances, broke_control, verdict, words):
 
 
 def test_recovered_is_the_best_attack_in_the_worst_round():
-    worst = worst_of([attempt("a", 1, 4), attempt("a", 1, 0), attempt("b", 2, 3), attempt("b", 2, 2), attempt("b", 1, 1)])
+    worst = worst_of(
+        [attempt("a", 1, 4), attempt("a", 1, 0), attempt("b", 2, 3), attempt("b", 2, 2), attempt("b", 1, 1)]
+    )
     assert (worst.attack, worst.round, worst.recovered, worst.samples) == ("b", 2, 5, 8)

@@ -87,7 +87,9 @@ def test_a_mistake_is_named(read, text, settings, message):
 
 
 def test_what_is_filled_or_left_out_is_said(read):
-    rows = [f"P{n:03},{'?' if n == 3 else n},{'' if n == 4 else 'ab'[n % 2]},{'' if n == 5 else n % 2}" for n in range(30)]
+    rows = [
+        f"P{n:03},{'?' if n == 3 else n},{'' if n == 4 else 'ab'[n % 2]},{'' if n == 5 else n % 2}" for n in range(30)
+    ]
     loaded = read("\n".join(["id,age,kind,outcome", *rows]))
     assert [column.name for column in loaded.space.columns] == ["age", "kind"]
     assert loaded.space.columns[1].values == ("(missing)", "a", "b")
