@@ -6,10 +6,14 @@ from fedsim.attacks.analytic import recover_one
 from fedsim.attacks.base import BuiltinAttack
 from fedsim.attacks.engine import Candidate, Recipe, match
 from fedsim.attacks.evidence import Evidence
+from fedsim.attacks.labels import is_classifier
 from fedsim.attacks.search import Deadline
 from fedsim.attacks.separation import find_samples, separate_and_repair
 from fedsim.attacks.subspace import hull_layers
 from fedsim.core.errors import AttackError
+
+MAX_UNROLLED = 4
+"""Local steps that are worth replaying. Each costs as much as a whole search at the midpoint, or more."""
 
 
 class Auto(BuiltinAttack):
@@ -46,11 +50,19 @@ class Auto(BuiltinAttack):
 
 
 def _variants(evidence: Evidence, recipe: Recipe) -> dict[str, Recipe]:
+    variants = {"cosine matching": recipe}
     if evidence.intervals:
-        return {
-            "matching with intervals": recipe,
-            "matching without intervals": dataclasses.replace(recipe, masked=False),
-        }
-    if any(evidence.spectrum(layer).clean for layer in hull_layers(evidence)):
-        return {"cosine matching with hulls": dataclasses.replace(recipe, hull="affine")}
-    return {"cosine matching": recipe}
+        variants["matching without intervals"] = dataclasses.replace(recipe, masked=False)
+    elif any(evidence.spectrum(layer).clean for layer in hull_layers(evidence)):
+        variants = {"cosine matching with hulls": dataclasses.replace(recipe, hull="affine")}
+    protocol = evidence.observation.protocol
+    if (
+        protocol.lr
+        and 1 < (protocol.steps or 0) <= MAX_UNROLLED
+        and is_classifier(evidence)
+        and evidence.noise_share < 0.01
+    ):
+        variants["a replay of the local steps"] = dataclasses.replace(
+            recipe, unroll=True, steps=max(1, recipe.steps // 2)
+        )
+    return variants

@@ -9,7 +9,8 @@ from fedsim.attacks.search import Deadline, Variable, anneal, minimise
 from fedsim.attacks.subspace import Cut, Hulls
 from fedsim.attacks.surrogates import Softness
 
-LR = 0.04
+LR = 0.5
+"""Divided by the root of the batch size."""
 LABEL_LR = 0.01
 DELTA_LR = 0.05
 MASK_WIDTH = (0.5, 0.03)
@@ -49,5 +50,10 @@ def match_coordinates(cut: Cut, samples: int, steps: int, deadline: Deadline) ->
         misfit = 1 - guess @ target / guess.norm()
         return misfit + hulls(seen, 1), misfit
 
-    minimise(objective, [Variable(raw, LR), *labels.variables, *cut.network.mask_variables()], steps, deadline)
+    minimise(
+        objective,
+        [Variable(raw, LR / max(samples, 8) ** 0.5), *labels.variables, *cut.network.mask_variables()],
+        steps,
+        deadline,
+    )
     return (centre + raw.detach() @ spread).double()

@@ -174,8 +174,10 @@ class _Search:
         optimise = minimise_lbfgs if recipe.optimizer == "lbfgs" else minimise
         optimise(self._objective, [inputs, *labels, *masks], recipe.steps, deadline)
 
-        misfits, found = self._misfit(1.0)[0].detach(), self.inputs.detach()
-        costs = misfits + self.least_prior * self.domain.roughness(found, self.restarts)
+        for part in self.rounds:
+            part.hulls = None  # not every recipe has them, and costs must be comparable
+        misfits, penalties, found = (value.detach() for value in (*self._misfit(1.0), self.inputs))
+        costs = misfits + penalties + self.least_prior * self.domain.roughness(found, self.restarts)
         parts = found.chunk(self.restarts), self._read_labels().chunk(self.restarts), misfits.tolist(), costs.tolist()
         return [c for c in (Candidate(*part) for part in zip(*parts, strict=True)) if math.isfinite(c.cost)]
 

@@ -119,5 +119,8 @@ def _finish(unmixer: Unmixer, rough: Unmixed, deadline: Deadline) -> Unmixed:
     cut = unmixer.cut
     if not cut.spectrum.clean or cut.rank == 1:
         return rough
-    fine = unmixer.polish(rough, deadline) if cut.gate and cut.gate.sharp else unmixer.refine(rough, 600, deadline)
+    if cut.gate and cut.gate.sharp:
+        fine = unmixer.polish(rough, deadline)
+    else:
+        fine = unmixer.align(unmixer.refine(rough, 400, deadline.share(0.8)), deadline)
     return min(rough, fine, key=lambda result: result.error)

@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedsim.attacks.completion import complete
-from fedsim.attacks.search import Deadline
 from fedsim.attacks.evidence import Evidence, is_centred
 from fedsim.attacks.hull import Spectrum, decompose
 from fedsim.attacks.layers import Layer
 from fedsim.attacks.network import Gate, Head, Network, Pass
 from fedsim.attacks.priors import Domain
+from fedsim.attacks.search import Deadline
 from fedsim.core.errors import AttackError
 
 

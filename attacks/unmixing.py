@@ -24,6 +24,8 @@ OFF_WIDTH = 0.15
 """How gradually a unit counts as off at first, in standard deviations of its margin."""
 OFF_CAUTION = 0.7
 """In widths: a unit near its threshold is more likely taken for on, since calling an on unit off does the harm."""
+MAX_ALIGNED = 128
+"""Model outputs. Each costs a backward pass."""
 SPREAD = (0.45, 0.05)
 """The log-determinant's weight, from the first step to the last."""
 
@@ -143,6 +145,24 @@ class Unmixer:
             normal = torch.stack([(left.T * row) @ left for row in weights])
             mixing = F.normalize(torch.linalg.solve_ex(normal, mixing.T)[0]).T
         return self.assess(mixing, start.output_deltas)
+
+    def align(self, start: Unmixed, deadline: Deadline) -> Unmixed:
+        """The exact step for other activations. The head can return only a few deltas for an input: the span of
+        its Jacobian. The true one is where that span meets the gradient's column space.
+        """
+        result, outputs = start, math.prod(self.cut.evidence.structure.outputs)
+        for _ in range(8 if outputs <= MAX_ALIGNED and outputs + self.cut.rank < self.units / 2 else 0):
+            if not deadline.left:
+                break
+            z = self.cut.preactivations(result.coordinates.float()).requires_grad_()
+            totals = self.head.forward(z).outputs.flatten(1).sum(0)
+            jacobians = torch.stack([torch.autograd.grad(total, z, retain_graph=True)[0] for total in totals], dim=2)
+            spans, triangles = torch.linalg.qr(jacobians.double().nan_to_num() * self.cut.rows[:, None])
+            columns, _, within = torch.linalg.svd(self.cut.left.T @ spans, full_matrices=False)
+            slopes = (torch.linalg.pinv(triangles) @ within[:, 0, :, None])[:, :, 0]
+            result = self.assess(columns[:, :, 0].T, F.normalize(slopes).float())
+            start = min(start, result, key=lambda found: found.error)
+        return start
 
     def assess(self, mixing: Tensor, outputs: Tensor | None) -> Unmixed:
         mixing = F.normalize(mixing.double(), dim=0)

@@ -1,8 +1,10 @@
 """CIFAR-10 batches, the models of the benchmarks, and updates as a client would send them."""
 
+import argparse
 import copy
 import functools
 import io
+import itertools
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +16,11 @@ from PIL import Image
 from scipy.optimize import linear_sum_assignment
 from torch.nn.functional import cross_entropy
 
+from fedsim.attacks import run_attack
 from fedsim.core.observation import Observation, Protocol
 from fedsim.core.seeds import generator, seeded
 from fedsim.core.spaces import ImageSpace
+from fedsim.defenses import Prune
 from fedsim.models import build_model
 
 SPACE = ImageSpace(shape=(3, 32, 32), mean=(0.4914, 0.4822, 0.4465), std=(0.247, 0.243, 0.261))
@@ -74,8 +78,6 @@ def model(data, name, seed, epochs=0):
 
 def observe(net, inputs, labels, *, snr=None, keep=None, seed=0):
     """One batch's gradient, with noise at `snr` dB or the share `keep` of its entries. The attack is told neither."""
-    from fedsim.defenses.prune import Prune
-
     client = copy.deepcopy(net)
     keys, parameters = zip(*client.named_parameters(), strict=True)
     update = dict(zip(keys, torch.autograd.grad(cross_entropy(client(inputs), labels), parameters), strict=True))
@@ -109,11 +111,25 @@ class Outcome:
 
 
 def measure(attack, observation, inputs, labels):
-    from fedsim.attacks import run_attack
-
     start = time.perf_counter()
     result = run_attack(attack, observation)
     seconds = time.perf_counter() - start
     scores = psnr(result.inputs, inputs)
     exact = (scores > 60).sum().item() / len(labels)
     return Outcome(scores.mean().item(), exact, labels_right(result.labels, labels), seconds)
+
+
+def arguments(description, seeds, **options):
+    """Seed 0 was used for tuning, so the benchmarks start at 1."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", help="the folder that holds cifar10/train.parquet and cifar10/test.parquet")
+    parser.add_argument("--seeds", type=int, nargs="+", default=list(range(1, seeds + 1)))
+    for name, default in options.items():
+        parser.add_argument("--" + name.replace("_", "-"), type=type(default), default=default)
+    return parser.parse_args()
+
+
+def table(heading, rows):
+    """Prints Markdown, each row as soon as it is ready."""
+    for row in itertools.chain([heading, ["---"] * len(heading)], rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
