@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from fedsim.attacks.base import BuiltinAttack
 from fedsim.attacks.engine import Candidate
@@ -50,7 +51,7 @@ def _recover_rows(evidence: Evidence) -> Candidate:
 
 
 def recover_one(evidence: Evidence, deadline: Deadline) -> Candidate:
-    """R-GAP (Zhu and Blaschko, 2021). Going down, a layer's outputs and their deltas are known, and both are linear in its input."""
+    """R-GAP (Zhu and Blaschko, 2021). Going down, each layer's outputs and gradient are linear in its input."""
     layers, shape = evidence.structure.layers, evidence.observation.space.shape
     top = next((i for i, x in enumerate(layers) if x.convolution is None and x.bias and x.rows == 1), None)
     if top is None:
@@ -110,7 +111,8 @@ class _Step:
         balance = (weight.norm() / deltas.norm().clamp(min=1e-300)).item() ** 2
 
         def normal(x: Tensor) -> Tensor:
-            return backward(weight, known * forward(x, weight)) + balance * backward(gradient(x, deltas), deltas)
+            through_outputs = backward(weight, known * forward(x, weight))
+            return through_outputs.add(backward(gradient(x, deltas), deltas), alpha=balance)
 
         inputs, residual = _conjugate_gradients(
             normal, backward(weight, wanted) + balance * backward(observed, deltas), deadline
@@ -128,8 +130,8 @@ def _bilinear(layer: Layer, inputs: torch.Size, weight: torch.Size) -> tuple[Bil
         return F.linear, lambda w, d: d @ w, lambda x, d: d.flatten(0, -2).T @ x.flatten(0, -2)
     return (
         lambda x, w: F.conv2d(x, w, None, *settings),
-        lambda w, d: torch.nn.grad.conv2d_input(inputs, w, d, *settings),
-        lambda x, d: torch.nn.grad.conv2d_weight(x, weight, d, *settings),
+        lambda w, d: conv2d_input(inputs, w, d, *settings),
+        lambda x, d: conv2d_weight(x, weight, d, *settings),
     )
 
 

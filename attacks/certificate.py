@@ -48,7 +48,7 @@ def certify(cut: Cut, found: Unmixed) -> Tensor:
     errors = (from_mixing / math.sqrt(max(1, cut.rank - 1)) + from_rounding) / unscaled.norm(dim=1)
     # The input is divided by its constant coordinate, whose error it inherits.
     errors = errors * (1 + found.coordinates.norm(dim=1) / math.sqrt(cut.basis.shape[1]))
-    return ((errors < TOLERANCE) & _single(cut, found, true_deltas * (unscaled @ cut.last)[:, None])).cpu()
+    return _single(cut, found, true_deltas * (unscaled @ cut.last)[:, None]).logical_and(errors < TOLERANCE).cpu()
 
 
 def _slack(rows: Tensor, column: Tensor) -> float:
@@ -79,8 +79,8 @@ def _single(cut: Cut, found: Unmixed, deltas: Tensor) -> Tensor:
         returned = torch.autograd.grad(outputs, z, slope.float(), retain_graph=True)[0].double()
         fits.append(F.cosine_similarity(returned, deltas, eps=1e-300))
         sizes.append(deltas.norm(dim=1) / returned.norm(dim=1))
-    fit, label = torch.stack(fits).max(0)
-    size = torch.stack(sizes).gather(0, label[None])[0]
+    fit, best = torch.stack(fits).max(0)
+    size = torch.stack(sizes).gather(0, best[None])[0]
     # A lone sample has nothing to be compared with, but in a mean gradient of one its size is 1.
     unit = size.median() if cut.rank > 2 else size.min() if cut.rank == 2 else 1.0
     alike = ((size / unit).log().abs() < 0.05) & (fit > 1 - 1e-4)

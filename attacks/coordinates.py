@@ -14,11 +14,11 @@ LR = 0.5
 LABEL_LR = 0.01
 DELTA_LR = 0.05
 MASK_WIDTH = (0.5, 0.03)
-"""Inside the hull there are too few unknowns to fit the masks with artefacts, so their soft derivative has full gain."""
+"""A hull has too few unknowns to fit the masks with artefacts, so here their soft derivative has full gain."""
 
 
 def match_coordinates(cut: Cut, samples: int, steps: int, deadline: Deadline) -> Tensor:
-    """Cosine matching of the cut layer's gradient, half whitened, with soft ReLU masks and the later layers' hulls."""
+    """Cosine matching of the cut layer's gradient, half whitened, with soft masks and the later layers' hulls."""
     evidence, head = cut.evidence, cut.head(samples)
     turn, values, axes = (part.float() for part in torch.linalg.svd(cut.right))
     values = values / values.norm()
@@ -56,4 +56,4 @@ def match_coordinates(cut: Cut, samples: int, steps: int, deadline: Deadline) ->
         steps,
         deadline,
     )
-    return (centre + raw.detach() @ spread).double()
+    return torch.addmm(centre, raw.detach(), spread).double()

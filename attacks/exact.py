@@ -9,7 +9,7 @@ from fedsim.core.errors import AttackError
 
 
 class Exact(BuiltinAttack):
-    """Unmixes the first linear layer's gradient and proves the result. Falls back to matching where there is no hull."""
+    """Unmixes the first linear layer's gradient and proves the result. Without a hull it falls back to matching."""
 
     def search(self, rounds: list[Evidence], deadline: Deadline) -> Candidate:
         recipe = Recipe(steps=self.budget(rounds))

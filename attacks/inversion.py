@@ -19,7 +19,7 @@ POOL_WIDTH = (1.5, 0.15)
 PRIOR = (0.3, 0.015)
 MAX_DEPTH = 4
 MIN_FEATURES = 1 / 8
-"""Under more layers than `MAX_DEPTH`, or with fewer features than this for each input value, inversion loses to matching."""
+"""Past `MAX_DEPTH` layers, or with fewer features than this for each input value, inversion loses to matching."""
 
 
 def lift(cut: Cut, coordinates: Tensor, steps: int, deadline: Deadline) -> Candidate:

@@ -1,4 +1,4 @@
-"""Recovers labels. Under cross-entropy a sample's delta at the outputs is ``(p - y) / B``: its prediction less its label."""
+"""Recovers labels. Under cross-entropy a sample's output delta is ``(p - y) / B``: its prediction less its label."""
 
 import torch
 from torch import Tensor
@@ -96,7 +96,7 @@ def _to_simplex(shares: Tensor) -> None:
 
 
 class FreeDeltas:
-    """The output deltas themselves as unknowns. That needs no labels, no loss, and neither the update's scale nor its sign."""
+    """The output deltas themselves as unknowns. That needs neither labels, nor the loss, nor the update's scale."""
 
     def __init__(self, deltas: Tensor, lr: float) -> None:
         self.values = deltas / deltas.square().mean().sqrt().clamp(min=1e-30)
@@ -131,7 +131,7 @@ def is_reversed(deltas: Tensor) -> bool:
 
 
 def _fit_targets(loss: Loss, outputs: Tensor, deltas: Tensor) -> Tensor:
-    """Under a user's loss: the class whose delta points the same way, or else real-valued targets by Newton's method."""
+    """Under another loss: the class whose delta points the same way, or else real targets by Newton's method."""
     outputs = outputs.detach().requires_grad_()
 
     def slope(targets: Tensor) -> Tensor:

@@ -86,14 +86,12 @@ def find_structure(model: nn.Module, observed: Collection[str], shape: tuple[int
     def watch(call: Call) -> Any:
         if "dropout" in call.name:
             return call.input
-        if call.name == "batch_norm" and call.arguments()["training"]:
-            result = normalise_batch(call)
-        else:
-            result = call()
+        training = call.name == "batch_norm" and call.arguments()["training"]
+        result = normalise_batch(call) if training else call()
         keys = [names[id(tensor)] for tensor in call.tensors() if id(tensor) in names]
         if isinstance(result, Tensor | tuple) and not isinstance(result, torch.Size):
             uses.update(keys)
-        if call.name == "batch_norm" and not call.arguments()["training"]:
+        if call.name == "batch_norm" and not training:
             redundant.update(keys)  # they follow from the gradient of the layer before
         if call.name in ("linear", "conv2d"):
             weight = call.arguments()["weight"]

@@ -68,7 +68,7 @@ def find_intervals(update: Tensors) -> Intervals | None:
 
 
 def _has_cliff(values: Tensor) -> bool:
-    """ReLUs and blank pixels make zeros too, but then the other entries thin out toward zero. Pruning leaves an edge."""
+    """ReLUs and blank pixels make zeros too, but then the rest thin out toward zero. Pruning leaves an edge."""
     sizes = values[values != 0].abs()
     if len(sizes) == values.numel():
         return False

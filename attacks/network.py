@@ -41,7 +41,7 @@ class Gate:
         return z * self.scale + self.shift
 
 
-class _Reached(Exception):  # noqa: N818 - not an error
+class _Reached(Exception):
     """Ends a forward pass at a layer."""
 
     def __init__(self, inputs: Tensor) -> None:
@@ -88,7 +88,8 @@ class Head:
     """The part of a network from the outputs of one layer on. What comes before is recorded once and then replayed."""
 
     def __init__(self, network: Network, layer: Layer, inputs: Tensor) -> None:
-        self.network, self._inputs, self._replies = network, inputs, []
+        self.network, self._inputs = network, inputs
+        self._replies: list[Any] = []
         weight, reached = network.tensors[layer.weight], False
         run = _Run(network)
 
@@ -120,7 +121,7 @@ class Head:
         raise ValueError(f"the model never used {layer.weight}")
 
     def gate(self) -> Gate | None:
-        """The next rectifier, if only a fixed scale and shift for each unit comes before it. Needs a batch of 3 or more."""
+        """The next rectifier, if only a fixed scale and shift for each unit precede it. Needs 3 samples or more."""
         z = torch.randn(self.shape, generator=torch.Generator().manual_seed(0)).to(self._inputs.device)
         z[0], z[1] = 0.0, 1.0
         run, met = _Run(self.network, dropouts=self._dropouts), []
@@ -225,4 +226,4 @@ class _Run:
             shape = inputs.shape if call.name == "dropout" else (*inputs.shape[:2], *[1] * (inputs.ndim - 2))
             masks.append(inputs.new_full(shape, 1 - given["p"]).requires_grad_())
         self.dropouts += 1
-        return inputs * masks[self.dropouts - 1] / (1 - given["p"])
+        return inputs * masks[self.dropouts - 1] / float(1 - given["p"])

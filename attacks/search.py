@@ -63,7 +63,7 @@ Objective = Callable[[float], tuple[Tensor, Tensor]]
 
 
 def minimise(objective: Objective, variables: Sequence[Variable], steps: int, deadline: Deadline) -> None:
-    """Adam on a cosine schedule. Progress follows the clock when that runs out sooner, so a short search still anneals."""
+    """Adam on a cosine schedule. If time runs out sooner than steps do, progress follows the clock."""
     values = [variable.value.requires_grad_() for variable in variables]
     means, squares = ([torch.zeros_like(value) for value in values] for _ in range(2))
     span, calm = deadline.left, 0

@@ -34,7 +34,7 @@ def find_samples(
     affine: bool,
     method: Callable[[Cut, Deadline], Unmixed],
 ) -> Candidate:
-    """Separate the samples at the first linear layer, take them back to the inputs, and finish by matching if need be."""
+    """Separate the samples at the first linear layer, lift them to inputs, and finish by matching if need be."""
     evidence = rounds[0]
     if is_buried(evidence):
         raise AttackError("too little of the inputs reaches the first fully connected layer")

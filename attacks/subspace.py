@@ -1,5 +1,6 @@
 """Which layers' gradients confine their inputs, and a search space made from the first of them."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -15,13 +16,16 @@ from fedsim.attacks.priors import Domain
 from fedsim.attacks.search import Deadline
 from fedsim.core.errors import AttackError
 
+MAX_BOOST = 2.0
+"""Limits the rescaling of weak units where off units leak a little. One wrong mask there would drown all else."""
+
 
 def hull_layers(evidence: Evidence) -> list[Layer]:
     """The linear layers whose gradient has the rank of the whole batch, and yet leaves directions out.
 
     A layer with too few outputs, such as the last, has a row space that misses some of the inputs.
     """
-    layers = []
+    layers: list[Layer] = []
     for layer in evidence.linear_layers():
         rows = evidence.samples * layer.rows
         outputs, inputs = layer.matrix(evidence.gradient[layer.weight]).shape
@@ -138,7 +142,6 @@ def find_cut(evidence: Evidence, deadline: Deadline, *, affine: bool) -> Cut:
             f"{layer.weight} has {outputs} outputs, too few to hold the hull of {evidence.samples} samples"
         )
     network = Network(evidence.model, evidence.structure)
-    left, right, rows, live = _balance(spectrum)
     states = (network.tensors, evidence.observation.model.state_dict())
     weights, sent = (layer.augmented(state) if affine else state[layer.weight] for state in states)
     probe = Domain(evidence.observation.space, evidence.device).typical(8)
@@ -146,6 +149,8 @@ def find_cut(evidence: Evidence, deadline: Deadline, *, affine: bool) -> Cut:
         seen = network.forward(probe)
     features, planes = seen.inputs[layer.weight].flatten(1), weights.detach().double() @ spectrum.basis.T
     offset = seen.preactivations[layer.weight].flatten(1)[0] - network.tensors[layer.weight] @ features[0]
+    gate = Head(network, layer, probe).gate()
+    left, right, rows, live = _balance(spectrum, math.inf if gate and gate.sharp else MAX_BOOST)
     return Cut(
         evidence=evidence,
         network=network,
@@ -161,11 +166,11 @@ def find_cut(evidence: Evidence, deadline: Deadline, *, affine: bool) -> Cut:
         last=spectrum.basis[:, -1] if affine else None,
         size=features.norm(dim=1).mean().item(),
         spectrum=spectrum,
-        gate=Head(network, layer, probe).gate(),
+        gate=gate,
     )
 
 
-def _balance(spectrum: Spectrum) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _balance(spectrum: Spectrum, boost: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Scale the units until each has the same say, as far as the noise in the weak ones allows."""
     strength = (spectrum.left * spectrum.values).norm(dim=1)
     live = strength > max(
@@ -176,6 +181,7 @@ def _balance(spectrum: Spectrum) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         blur = 3 * spectrum.noise * torch.linalg.inv(right).norm() * rows
         lengths = (left.square().sum(1) + blur.square()).sqrt()
         factors = torch.where(live, lengths[live].median() / lengths.clamp(min=1e-30), 1.0)
+        factors = (rows * factors).clamp(max=boost * (rows * factors)[live].quantile(0.25)) / rows
         left, triangle = torch.linalg.qr(left * factors[:, None])
         right, rows = triangle @ right, rows * factors
     return left, right, torch.where(live, rows, rows[live].median()), live

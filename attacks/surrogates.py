@@ -70,7 +70,7 @@ def _masked(delta: Tensor, z: Tensor, slope: float) -> Tensor:
 
 
 def soft_max_pool(inputs: Tensor, pooled: Tensor, window: list[int], softness: float) -> Tensor:
-    """`pooled`, with a derivative that is shared among the near-largest entries of each window. Windows do not overlap."""
+    """`pooled`, with a derivative shared among the near-largest entries of each window. Windows must not overlap."""
     covered = inputs[..., : pooled.shape[-2] * window[0], : pooled.shape[-1] * window[1]]
     with torch.no_grad():
         gap = covered - F.interpolate(pooled, size=covered.shape[-2:])

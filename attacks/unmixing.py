@@ -199,7 +199,7 @@ class Unmixer:
         """How far each unit is from switching, in its own standard deviations over the batch."""
         margins = F.normalize(self.cut.margins(coordinates))
         spread = (margins - margins.mean(0) * (len(margins) > 3)).square().mean(0).sqrt()
-        return margins / (spread + 1e-12)
+        return margins.div(spread + 1e-12)
 
     def _disagreement(self, deltas: Tensor, coordinates: Tensor, outputs: Tensor) -> Tensor:
         """The squared distance between unit vectors: each implied delta, and what the head returns for `outputs`."""

@@ -5,7 +5,9 @@ import copy
 import functools
 import io
 import itertools
+import multiprocessing
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -133,3 +135,8 @@ def table(heading, rows):
     """Prints Markdown, each row as soon as it is ready."""
     for row in itertools.chain([heading, ["---"] * len(heading)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def workers():
+    """Two processes of one thread each. For quality, not for timing."""
+    return ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,))

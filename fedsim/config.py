@@ -57,7 +57,7 @@ class Data(_Table):
     test: str | None = None
     label: str | None = None
     site: str | None = None
-    holdout: float | None = Field(None, gt=0, lt=1)
+    holdout: float | None = Field(default=None, gt=0, lt=1)
     limit: PositiveInt | None = None
     # Tables
     columns: list[str] | None = None
@@ -83,18 +83,18 @@ class Model(_Table):
 
 
 class Federation(_Table):
-    clients: int | None = Field(None, ge=1, le=MAX_CLIENTS)
+    clients: int | None = Field(default=None, ge=1, le=MAX_CLIENTS)
     partition: Literal["iid", "dirichlet", "site"] | None = None
     alpha: PositiveFloat = 0.5
-    fraction: float = Field(1.0, gt=0, le=1)
+    fraction: float = Field(default=1.0, gt=0, le=1)
     rounds: PositiveInt = 20
     algorithm: Literal["fedavg", "fedsgd"] = "fedavg"
     batch_size: PositiveInt = 32
     local_epochs: PositiveInt | None = None
     local_steps: PositiveInt | None = None
     lr: PositiveFloat = 0.05
-    momentum: float = Field(0.0, ge=0, lt=1)
-    weight_decay: float = Field(0.0, ge=0)
+    momentum: float = Field(default=0.0, ge=0, lt=1)
+    weight_decay: float = Field(default=0.0, ge=0)
 
     @model_validator(mode="after")
     def _one_amount_of_local_work(self) -> Self:
@@ -106,8 +106,8 @@ class Federation(_Table):
 
 
 class Adversary(_Table):
-    attacks: list[Component] = Field([_Named(name="auto")], min_length=1)
-    rounds: list[int | str] = Field([1, "last"], min_length=1)
+    attacks: list[Component] = Field(default=[_Named(name="auto")], min_length=1)
+    rounds: list[int | str] = Field(default=[1, "last"], min_length=1)
     targets: PositiveInt = 3
     grant_labels: bool = False
     save_observations: bool = True
@@ -122,7 +122,7 @@ class Adversary(_Table):
 
 class Scoring(_Table):
     psnr: PositiveFloat = 20.0
-    cells: float = Field(0.9, gt=0, le=1)
+    cells: float = Field(default=0.9, gt=0, le=1)
     tolerance: PositiveFloat = 0.319
     relative_error: PositiveFloat = 0.2
 
@@ -140,7 +140,7 @@ class Experiment(_Table):
     federation: Federation = Federation()
     adversary: Adversary = Adversary()
     scoring: Scoring = Scoring()
-    policies: dict[str, Policy] = Field({}, validate_default=True)
+    policies: dict[str, Policy] = Field(default={}, validate_default=True)
 
     @field_validator("policies")
     @classmethod

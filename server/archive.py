@@ -1,6 +1,7 @@
 """Observations on disk: one safetensors file, with all that is not a tensor as JSON in its header."""
 
 import copy
+import dataclasses
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -82,7 +83,7 @@ def load_observation(path: Path, build: Callable[[Space, Tensors], nn.Module] | 
                 raise InputError(f"{path} cannot be attacked: {reason}.")
             model.load_state_dict(weights)
             rounds.append(Observation(model=model, update=update, space=header.space, protocol=protocol))
-    return Observation(**vars(rounds[0]) | {"labels": tensors.get("labels"), "earlier": tuple(rounds[1:])})
+    return dataclasses.replace(rounds[0], labels=tensors.get("labels"), earlier=tuple(rounds[1:]))
 
 
 def _under(prefix: str, tensors: Tensors) -> Tensors:

@@ -212,11 +212,15 @@ def test_bad_input_gets_one_message_before_training(fedsim, experiment, tmp_path
 
 
 def test_a_mistake_in_the_file_does_not_wait_for_torch(experiment):
-    script = "import sys, fedsim.cli\ntry: fedsim.cli.main(sys.argv[1:])\nexcept SystemExit as e: print(e.code, 'torch' in sys.modules)"
+    script = """
+import atexit, sys, fedsim.cli
+atexit.register(lambda: print("torch" in sys.modules))
+fedsim.cli.main(sys.argv[1:])
+"""
     done = subprocess.run(
         [sys.executable, "-c", script, "run", experiment, "--set", "x=1"], capture_output=True, text=True
     )
-    assert done.stdout.split() == ["2", "False"]
+    assert (done.returncode, done.stdout) == (2, "False\n")
 
 
 def test_a_run_makes_no_connection(experiment, tmp_path):

@@ -9,7 +9,13 @@ from fedsim.core.errors import InputError
 from fedsim.data.numbers import parse_numbers
 from fedsim.data.tables import load_tables
 
-CLEAN = "age,dose,ward,outcome\n30,1.5,North,well\n40,2.25,South,ill\n50,1200.5,North,well\n60,0.5,North,ill\n70,3,South,well\n"
+CLEAN = """age,dose,ward,outcome
+30,1.5,North,well
+40,2.25,South,ill
+50,1200.5,North,well
+60,0.5,North,ill
+70,3,South,well
+"""
 NAMES = ["age", "dose", "ward", "outcome"]
 
 

@@ -25,8 +25,8 @@ class Protocol(BaseModel):
     steps: PositiveInt | None = None
     batch_size: PositiveInt | None = None
     lr: PositiveFloat | None = None
-    momentum: float | None = Field(None, ge=0, lt=1)
-    weight_decay: float | None = Field(None, ge=0)
+    momentum: float | None = Field(default=None, ge=0, lt=1)
+    weight_decay: float | None = Field(default=None, ge=0)
     defenses: tuple[dict[str, Any], ...] | None = None
     """The client's defenses, each a ``name`` with its settings. Never their randomness."""
 

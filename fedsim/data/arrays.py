@@ -19,7 +19,7 @@ from fedsim.data.tables import fit_number
 
 
 def load_npz(paths: list[Path], settings: Data) -> Loaded:
-    """``x`` holds the samples. Images are told by shape and range, a matrix is a table, and the rest are plain arrays."""
+    """``x`` holds the samples. Images are told by shape and range, a matrix is a table, and the rest are arrays."""
     parts = [_read(path, settings) for path in paths]
     inputs = parts[0].inputs
     if inputs.shape[1:] != parts[-1].inputs.shape[1:]:

@@ -27,7 +27,10 @@ def read_delimited(path: Path, settings: Data, notes: list[str]) -> pd.DataFrame
             ) from error
         delimiter = max(_DELIMITERS, key=lambda candidate: _regularity(text, candidate))
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        rows = {reader.line_num: [cell.strip() for cell in row] for row in reader if "".join(row).strip()}
+        rows = {}
+        for row in reader:
+            if "".join(row).strip():
+                rows[reader.line_num] = [cell.strip() for cell in row]
     title = _title_lines(rows)
     if title:
         notes.append(f"{path.name}: skipped line(s) {abridge(title)} above the table.")

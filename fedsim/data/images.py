@@ -143,7 +143,7 @@ def _pixels(file: _File, shape: tuple[int, int, int]) -> NDArray[np.float32]:
         raise InputError(f"{file.name} is not a readable image ({error}).") from error
     if not 0 <= values.min() <= values.max() <= 1:
         raise InputError(f"{file.name} has pixels outside 0 to {peak}. Save it with 8 or 16 bits a channel.")
-    return np.atleast_3d(values).transpose(2, 0, 1)
+    return np.atleast_3d(values).transpose(2, 0, 1).astype(np.float32, copy=False)
 
 
 def normalise(parts: list[Samples], settings: Data, notes: list[str]) -> Loaded:

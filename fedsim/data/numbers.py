@@ -21,9 +21,9 @@ def parse_numbers(cells: "pd.Series[str]", decimal: str | None) -> NDArray[np.fl
     if np.any([np.isfinite(reading) for reading in readings.values()], axis=0).mean() < _MOSTLY:
         return None
     if not readable.all():
-        row = int(readable.argmin())
+        odd = int(readable.argmin())
         raise InputError(
-            f"{cells.index[row]}: {cells.iloc[row]!r} is not a number like the rest of the column {cells.name!r}. "
+            f"{cells.index[odd]}: {cells.iloc[odd]!r} is not a number like the rest of the column {cells.name!r}. "
             "Correct it, or list it in data.missing, or list the column in data.categories."
         )
     for other in readings.values():

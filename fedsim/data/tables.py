@@ -29,7 +29,9 @@ def load_tables(paths: list[Path], settings: Data) -> Loaded:
     notes: list[str] = []
     frames = [_read(path, settings.label, settings, notes) for path in paths]
     if different := set(frames[0]).symmetric_difference(frames[-1]):
-        raise InputError(f"{paths[0]} and {paths[-1]} do not both have the column(s) {abridge(sorted(different))}.")
+        raise InputError(
+            f"{paths[0]} and {paths[-1]} do not both have the column(s) {abridge(sorted(map(str, different)))}."
+        )
     places = [f"{path}, line {line}" for path, frame in zip(paths, frames, strict=True) for line in frame.index]
     table = pd.concat(frames, ignore_index=True).set_axis(places)
     labels = _names(table.pop(settings.label).replace(settings.relabel))
@@ -89,7 +91,7 @@ def _read(path: Path, label: str, settings: Data, notes: list[str]) -> pd.DataFr
     if not complete.all():
         lines = frame.index[~complete]
         notes.append(f"{path.name}: left out {len(lines)} row(s) with no {' or '.join(keys)}: line {abridge(lines)}.")
-    return frame[complete].iloc[subsample(int(complete.sum()), settings.limit)]
+    return frame.take(np.flatnonzero(complete)[subsample(int(complete.sum()), settings.limit)])
 
 
 def _names(cells: "pd.Series[str]") -> NDArray[np.str_]:

@@ -34,9 +34,8 @@ class Setup:
     def batch(self, client: int, server_round: int) -> torch.Tensor:
         """The rows behind a client's update. The auditor can tell, because it holds the client's seed."""
         rows = len(self.data.clients[client].train)
-        return torch.cat(
-            plan_batches(rows, self.experiment.federation, self.client_seed(client), server_round)
-        ).unique()
+        plan = plan_batches(rows, self.experiment.federation, self.client_seed(client), server_round)
+        return torch.cat(plan).bincount().nonzero()[:, 0]
 
 
 def prepare(experiment: Experiment, folder: Path) -> Setup:

@@ -18,15 +18,16 @@ from fedsim.core.tensors import Tensors
 
 OPERATIONS = frozenset(
     """
-    abs adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d add addmm
-    alias amax amin arange avg_pool1d avg_pool2d avg_pool3d batch_norm bernoulli bmm cat celu chunk clamp clamp_min clone
-    contiguous conv1d conv2d conv3d conv_transpose1d conv_transpose2d copy cos cumsum detach div dropout einsum elu
-    embedding empty erf exp expand expand_as feature_dropout flatten flip full gelu glu group_norm gru hardsigmoid
-    hardswish hardtanh instance_norm layer_norm leaky_relu linalg_vector_norm linear log log_softmax lstm matmul max
-    max_pool1d max_pool2d max_pool3d maximum mean minimum mish mm mul neg ones ones_like pad permute pow prelu relu relu6
-    repeat reshape rms_norm rnn_relu rnn_tanh roll rsqrt rsub scaled_dot_product_attention select selu sigmoid silu sin
-    slice softmax softplus split split_with_sizes sqrt square squeeze stack std sub sum sym_size t tanh to transpose
-    unbind unflatten unfold unsqueeze upsample_bilinear2d upsample_nearest2d var view view_as zeros zeros_like
+    abs adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d add
+    addmm alias amax amin arange avg_pool1d avg_pool2d avg_pool3d batch_norm bernoulli bmm cat celu chunk clamp
+    clamp_min clone contiguous conv1d conv2d conv3d conv_transpose1d conv_transpose2d copy cos cumsum detach div
+    dropout einsum elu embedding empty erf exp expand expand_as feature_dropout flatten flip full gelu glu
+    group_norm gru hardsigmoid hardswish hardtanh instance_norm layer_norm leaky_relu linalg_vector_norm linear log
+    log_softmax lstm matmul max max_pool1d max_pool2d max_pool3d maximum mean minimum mish mm mul neg ones ones_like
+    pad permute pow prelu relu relu6 repeat reshape rms_norm rnn_relu rnn_tanh roll rsqrt rsub
+    scaled_dot_product_attention select selu sigmoid silu sin slice softmax softplus split split_with_sizes sqrt
+    square squeeze stack std sub sum sym_size t tanh to transpose unbind unflatten unfold unsqueeze
+    upsample_bilinear2d upsample_nearest2d var view view_as zeros zeros_like
     """.split()  # noqa: SIM905
 )
 _ARITHMETIC = {f.__name__: f for f in (operator.add, operator.floordiv, operator.getitem, operator.mul, operator.sub)}

@@ -41,7 +41,7 @@ def headline(results: Results) -> list[str]:
         accuracy = results.policies[results.recommended].accuracy
         sentences.append(
             f"The most accurate policy that resisted is “{results.recommended}”: {percent(accuracy)} accuracy, "
-            f"against {percent(control.accuracy)} with no defense. Resisting these attacks is evidence, not a guarantee."
+            f"against {percent(control.accuracy)} with no defense. That is evidence, not a guarantee."
         )
     elif len(results.policies) > 1:
         sentences.append("No policy can be recommended: none was shown to resist.")

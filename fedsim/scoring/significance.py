@@ -55,7 +55,7 @@ def p_values(judge: Judge, guesses: Sequence[Guess], clients: Sequence[Client]) 
 
 
 def _nearness(judge: Judge, guesses: Tensor, pool: Tensor) -> Tensor:
-    """Each row's nearness to the nearest guess, two ways. Correlation sees a faint or noisy copy that distance misses."""
+    """Each row's nearness to the nearest guess, two ways. Correlation sees a noisy copy that distance misses."""
     rows, guessed = pool.flatten(1).double(), guesses.flatten(1).double()
     correlation = normalize(guessed - guessed.mean(0) * (len(guessed) > 1)) @ normalize(rows - rows.mean(0)).T
     return torch.stack([judge.closeness(guesses, pool).amax(0), correlation.amax(0)])
