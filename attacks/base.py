@@ -2,6 +2,8 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import torch
@@ -28,6 +30,17 @@ def _known_device(name: str) -> str:
     return name
 
 
+@contextmanager
+def _without_denormals() -> Iterator[None]:
+    """Arithmetic on them is many times slower, and confident predictions produce them."""
+    flushing = (torch.tensor(1e-30) * 1e-10).item() == 0
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(flushing)
+
+
 @dataclass(frozen=True, kw_only=True, config=SETTINGS)
 class BuiltinAttack(ABC):
     steps: PositiveInt | None = None
@@ -41,8 +54,9 @@ class BuiltinAttack(ABC):
         device = torch.device(
             ("cuda" if torch.cuda.is_available() else "cpu") if self.device == "auto" else self.device
         )
-        rounds = [examine(seen, device) for seen in (observation, *observation.earlier)]
-        found = self.search(rounds, deadline)
+        with _without_denormals():
+            rounds = [examine(seen, device) for seen in (observation, *observation.earlier)]
+            found = self.search(rounds, deadline)
         inputs = found.inputs.cpu()
         return Reconstruction(
             inputs=inputs if found.settled else observation.space.snap(inputs),

@@ -77,6 +77,8 @@ class Evidence:
 def examine(observation: Observation, device: torch.device) -> Evidence:
     protocol, model = observation.protocol, copy.deepcopy(observation.model).to(device)
     parameters = dict(model.named_parameters())
+    for parameter in parameters.values():  # weight decay leaves denormals, which worker threads do not flush
+        parameter.data.masked_fill_(parameter.abs() < 1e-20, 0)
     update = {key: value.to(device) for key, value in floating(observation.update).items()}
     sent = {key: value for key, value in update.items() if key in parameters}
     intervals = find_intervals(sent)

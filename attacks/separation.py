@@ -19,6 +19,8 @@ SOLVED = 3e-3
 """A sample with a smaller error is taken as found. Wrong ones lie above 0.03."""
 CROWDED = 0.22
 """Beyond this many samples a live unit, unmixing from a random start finds nothing, and matching must lead."""
+HOPELESS = 0.55
+"""Beyond this many, a sample leaves too few units off to be pinned down."""
 PATIENCE = 4
 """Repairs in a row that may fail to improve the result."""
 MAX_REPAIRS = 16
@@ -39,6 +41,8 @@ def find_samples(
     if is_buried(evidence):
         raise AttackError("too little of the inputs reaches the first fully connected layer")
     cut = find_cut(evidence, deadline.share(0.2), affine=affine)
+    if cut.rank > max(HOPELESS * int(cut.live.sum()), 96) or evidence.samples > cut.rank > 0.6 * len(cut.basis.T):
+        raise AttackError(f"{cut.layer.weight} is too small to keep {evidence.samples} samples apart")
     transparent, clean = is_transparent(cut), cut.spectrum.clean
     unmixed = method(cut, deadline.share(0.9 if transparent and clean else 0.4))
     solved = int((unmixed.errors < SOLVED).sum()) if clean else 0
@@ -46,7 +50,7 @@ def find_samples(
     evidence.notes.append(
         f"Searched the {'linear' if cut.last is None else 'affine'} hull of {cut.layer.weight}{outcome}."
     )
-    separated = cut.last is not None and cut.rank >= 0.9 * evidence.samples and solved >= 0.75 * cut.rank
+    separated = cut.last is not None and solved >= cut.rank * (0.75 if cut.rank >= 0.9 * evidence.samples else 1)
     # Batch statistics below the cut hide the inputs' scale and mean from its features.
     invertible = transparent or not evidence.structure.batch_statistics
     found = lift(cut, unmixed.coordinates, recipe.steps, deadline.share(0.95 if separated and invertible else 0.3))
@@ -80,7 +84,8 @@ def separate_and_repair(cut: Cut, deadline: Deadline) -> Unmixed:
     failures = 0
     for attempt in range(MAX_REPAIRS if cut.spectrum.clean else 1):
         good = best.errors < SOLVED
-        if good.all() or cut.rank == 1 or failures == PATIENCE or not deadline.left:
+        patience = 1 if cut.rank > 128 and not good.any() else PATIENCE  # a fresh start then takes a minute
+        if good.all() or failures >= patience or not deadline.left:
             break
         if cut.spectrum.clean and not good.any() and attempt % 2 == 0:  # start afresh, the other way first
             fresh = _from_scratch(unmixer, deadline.share(0.5), by_matching=_crowded(unmixer) == (attempt % 4 == 2))

@@ -207,7 +207,8 @@ class Unmixer:
         seen = self.head.forward(z)
         (returned,) = torch.autograd.grad(seen.outputs, z, outputs.view(seen.outputs.shape), create_graph=True)
         returned, implied = F.normalize(returned * self.rows, eps=1e-30), deltas / math.sqrt(self.units)
-        return (returned - implied * (returned * implied).sum(1, keepdim=True).sign().detach()).square().sum(1)
+        signs = (returned * implied).sum(1, keepdim=True).sign().detach()
+        return returned.sub(implied * signs).square().sum(1)
 
     def _output_deltas(self) -> Tensor:
         return F.normalize(torch.randn(self.cut.rank, math.prod(self.cut.evidence.structure.outputs))).to(

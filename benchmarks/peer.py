@@ -3,6 +3,7 @@
 import contextlib
 import io
 import time
+import warnings
 from types import SimpleNamespace
 
 import breaching
@@ -14,7 +15,7 @@ from common import SPACE, Outcome, psnr
 def attack(observation, inputs, labels, *, steps, tv, seed=0):
     """The peer's own schedule, over `steps` steps, with total variation weighted by `tv`."""
     overrides = [f"optim.max_iterations={steps}", f"regularization.total_variation.scale={tv}"]
-    with contextlib.redirect_stdout(io.StringIO()):
+    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
         settings = breaching.get_attack_config("invertinggradients", overrides)
     model = observation.model
     metadata = SimpleNamespace(shape=SPACE.shape, mean=SPACE.mean, std=SPACE.std, modality="vision", classes=10)

@@ -1,6 +1,7 @@
 """Numbers as people write them: either decimal mark, grouped thousands, a currency or per cent sign."""
 
 import re
+import unicodedata
 
 import numpy as np
 import pandas as pd
@@ -43,8 +44,12 @@ def _first_ambiguous(cells: "pd.Series[str]", differs: NDArray[np.bool_]) -> int
 
 
 def _parse(text: str, mark: str) -> float:
-    group = "[ '’\u00a0\u202f" + ("," if mark == "." else ".") + "]"
-    plain = re.sub(r"^(-?)[$€£¥]\s?|\s?[$€£¥%]$", r"\1", re.sub(r"^\((.+)\)$", r"-\1", text.replace("−", "-")))
+    group = "[ '’" + ("," if mark == "." else ".") + "]"
+    plain = re.sub(
+        r"^(-?)[$€£¥]\s?|\s?[$€£¥%]$",
+        r"\1",
+        re.sub(r"^\((.+)\)$", r"-\1", unicodedata.normalize("NFKC", text).replace("−", "-")),
+    )
     whole, fraction = rf"(?:\d+|[1-9]\d{{0,2}}(?:{group}\d{{3}})+)", re.escape(mark)
     if not re.fullmatch(rf"[+-]?(?:{whole}(?:{fraction}\d*)?|{fraction}\d+)(?:[eE][+-]?\d+)?", plain):
         return np.nan

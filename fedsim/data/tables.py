@@ -1,6 +1,7 @@
 """Tables with mixed columns: numbers are standardised, and categories become one-hot."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -91,7 +92,8 @@ def _read(path: Path, label: str, settings: Data, notes: list[str]) -> pd.DataFr
     if not complete.all():
         lines = frame.index[~complete]
         notes.append(f"{path.name}: left out {len(lines)} row(s) with no {' or '.join(keys)}: line {abridge(lines)}.")
-    return frame.take(np.flatnonzero(complete)[subsample(int(complete.sum()), settings.limit)])
+    kept: pd.DataFrame = frame[complete].iloc[subsample(int(complete.sum()), settings.limit)]
+    return kept
 
 
 def _names(cells: "pd.Series[str]") -> NDArray[np.str_]:
@@ -100,7 +102,7 @@ def _names(cells: "pd.Series[str]") -> NDArray[np.str_]:
     joined = {}
     for cell in map(str, cells.value_counts().index):
         plain = re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", " ".join(cell.split()))
-        joined[cell] = spelling.setdefault(plain.casefold(), plain or MISSING)
+        joined[cell] = spelling.setdefault(unicodedata.normalize("NFKC", plain).casefold(), plain or MISSING)
     return np.array(cells.map(joined).tolist())
 
 

@@ -5,6 +5,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fedsim.core.errors import abridge
 from fedsim.core.results import DataSummary, Results
 from fedsim.report import words
 
@@ -17,6 +18,7 @@ def show_data(console: Console, data: DataSummary) -> None:
         f"{data.rows:,} training samples ({data.space.kind}, {shape}) in {len(data.classes)} classes "
         f"on {len(data.sites)} clients; {data.held_out:,} held out."
     )
+    console.print(f"Classes: {abridge(data.classes, 12)}.", style="dim")
     for note in data.notes:
         console.print(note, style="dim")
 

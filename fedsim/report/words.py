@@ -50,6 +50,8 @@ def headline(results: Results) -> list[str]:
 
 def cautions(policy: PolicyResult) -> list[str]:
     notes = []
+    if policy.verdict == "resisted" and policy.p_value is not None and policy.p_value < 0.05:
+        notes.append(f"It resisted narrowly (p = {policy.p_value:.2g}). More targets or rounds may well show a leak.")
     if policy.server:
         notes.append("Server-side defenses act after the server has seen each update, so they cannot stop it.")
     if refusals := [(entry.round, *item) for entry in policy.rounds for item in entry.refused.items()]:
