@@ -1,0 +1,27 @@
+"""What a release stored must open in every later one. These files are never made again: add a folder for a new format."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from fedsim.config import load_experiment
+
+STORED = Path(__file__).parent / "stored/format-1"
+
+
+def test_the_experiment_loads():
+    assert list(load_experiment(STORED / "experiment.toml").policies) == ["none", "clipped"]
+
+
+def test_the_report_is_drawn_again(fedsim, tmp_path):
+    folder = shutil.copytree(STORED / "run", tmp_path / "run")
+    assert fedsim("report", folder).status == 0
+    assert "3 of 3 samples recovered" in (folder / "report.html").read_text()
+
+
+def test_the_observation_gives_the_same_rows(fedsim, tmp_path):
+    (observation,) = STORED.glob("run/observations/*")
+    assert fedsim("attack", "--observation", observation, "--out", tmp_path / "out").status == 0
+    then, now = (np.load(path)["inputs"] for path in (*STORED.glob("run/reconstructions/*"), tmp_path / "out/reconstruction.npz"))
+    np.testing.assert_allclose(now[now[:, 0].argsort()], then[then[:, 0].argsort()], atol=1e-3)
