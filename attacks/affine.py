@@ -6,13 +6,12 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
-from fedsim.attacks.coordinates import match_coordinates
 from fedsim.attacks.engine import Candidate, match
 from fedsim.attacks.evidence import Evidence
-from fedsim.attacks.inversion import is_buried, lift
+from fedsim.attacks.inversion import is_buried
 from fedsim.attacks.matching import Matching
 from fedsim.attacks.search import Deadline
-from fedsim.attacks.separation import find_samples, separate
+from fedsim.attacks.separation import find_samples, match_in_hull, separate
 from fedsim.attacks.subspace import find_cut, hull_layers
 from fedsim.core.errors import AttackError
 from fedsim.core.plugins import SETTINGS
@@ -41,10 +40,7 @@ class Affine(Matching):
             return match(rounds, recipe, deadline)
         if self.unmix and samples == evidence.samples:
             return find_samples(rounds, recipe, deadline, affine=affine, method=separate)
-        cut = find_cut(evidence, deadline.share(0.2), affine=affine)
-        coordinates = match_coordinates(cut, samples, recipe.steps, deadline.share(0.4))
-        start = dataclasses.replace(lift(cut, coordinates, recipe.steps, deadline.share(0.5)), doubt=0.3)
-        return match(rounds, dataclasses.replace(recipe, steps=max(1, recipe.steps // 2)), deadline, start)
+        return match_in_hull(rounds, find_cut(evidence, deadline.share(0.2), affine=affine), recipe, deadline)
 
 
 class Linear(Affine):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "feature_dropout")
 _DROPOUT = {"p": 0.5, "training": True}
 _NORM_TAIL = {"training": False, "momentum": 0.1, "eps": 1e-5}
 _SIGNATURES: dict[str, dict[str, Any]] = {
@@ -17,7 +18,7 @@ _SIGNATURES: dict[str, dict[str, Any]] = {
     "relu": {},
     "max_pool2d": {"kernel_size": None, "stride": None, "padding": 0, "dilation": 1, "ceil_mode": False},
     "batch_norm": {"weight": None, "bias": None, "running_mean": None, "running_var": None, **_NORM_TAIL},
-    **dict.fromkeys(("dropout", "dropout1d", "dropout2d", "dropout3d", "feature_dropout"), _DROPOUT),
+    **dict.fromkeys(DROPOUTS, _DROPOUT),
 }
 _FUNCTIONAL_NORM = {"running_mean": None, "running_var": None, "weight": None, "bias": None, **_NORM_TAIL}
 
@@ -49,6 +50,11 @@ class Call:
         """The arguments after the input by name, defaults included, for the operations that attacks know."""
         defaults = _FUNCTIONAL_NORM if self.function is nn.functional.batch_norm else _SIGNATURES[self.name]
         return defaults | dict(zip(defaults, self.args[1:], strict=False)) | self.kwargs
+
+    def dropout_rate(self) -> float:
+        """Zero in evaluation mode."""
+        given = self.arguments()
+        return float(given["p"]) if given.get("train", given["training"]) else 0.0
 
     def tensors(self) -> Iterator[Tensor]:
         for value in (*self.args, *self.kwargs.values()):

@@ -64,12 +64,13 @@ def _single(cut: Cut, found: Unmixed, deltas: Tensor) -> Tensor:
     """Whether each recovered sample is one sample.
 
     Two inputs with the same masks and proportional deltas leave only their weighted mean in the gradient. That
-    cannot have happened if the rank is the stated batch size. Otherwise the delta's size must be that of one sample.
+    cannot have happened if the rank is the stated batch size. Otherwise the delta must be that of one sample.
+    With two classes that shows nothing: all deltas under one mask are proportional.
     """
     evidence, every = cut.evidence, torch.ones(cut.rank, dtype=torch.bool, device=deltas.device)
     if evidence.observation.protocol.samples == cut.rank:
         return every
-    if not (evidence.one_step and is_classifier(evidence)):
+    if not (evidence.one_step and is_classifier(evidence) and evidence.structure.outputs[0] > 2):
         return ~every
     z = cut.preactivations(found.coordinates.float()).requires_grad_()
     outputs = cut.head(cut.rank).forward(z).outputs
@@ -83,5 +84,4 @@ def _single(cut: Cut, found: Unmixed, deltas: Tensor) -> Tensor:
     size = torch.stack(sizes).gather(0, best[None])[0]
     # A lone sample has nothing to be compared with, but in a mean gradient of one its size is 1.
     unit = size.median() if cut.rank > 2 else size.min() if cut.rank == 2 else 1.0
-    alike = ((size / unit).log().abs() < 0.05) & (fit > 1 - 1e-4)
-    return alike & (outputs.shape[1] > 2 or alike.all())
+    return ((size / unit).log().abs() < 0.05).logical_and(fit > 1 - 1e-4)

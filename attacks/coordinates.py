@@ -37,7 +37,7 @@ def match_coordinates(cut: Cut, samples: int, steps: int, deadline: Deadline) ->
         seen = head.forward(cut.preactivations(centre + raw @ spread))
     labels: SoftLabels | FreeDeltas
     if is_classifier(evidence):
-        labels = SoftLabels(count_labels(evidence, cut.network, samples), seen.outputs.shape[1], LABEL_LR)
+        labels = SoftLabels(count_labels(evidence, cut.network, samples).labels, seen.outputs.shape[1], LABEL_LR)
     else:
         labels = FreeDeltas(torch.randn(seen.outputs.shape).to(raw), DELTA_LR)
 

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from fedsim.attacks.evidence import Evidence
 from fedsim.attacks.labels import (
+    Counts,
     FreeDeltas,
     SoftLabels,
     count_labels,
     is_classifier,
+    output_layer,
     read_labels,
     seems_reversed,
     solve_deltas,
@@ -28,10 +30,13 @@ from fedsim.attacks.surrogates import Softness
 from fedsim.attacks.unrolled import unrolled_misfit
 from fedsim.core.errors import AttackError
 
-Labels = Literal["free", "joint", "counts"]
-"""Optimise the output deltas themselves, or labels on the simplex, or keep the counts that the update suggests."""
+Labels = Literal["auto", "free", "joint", "counts"]
+"""Optimise the output deltas themselves, or labels on the simplex, or keep the counts that the update suggests.
 
-INPUT_LR = 0.35
+`auto` keeps the counts where they are sure, which converges fastest, and otherwise frees the deltas.
+"""
+
+INPUT_LR = 0.3
 INPUT_MOMENTUM = 0.6
 """Long steps and a short memory. The jitter of flipping ReLU masks then works like annealing."""
 START_SPREAD = 0.5
@@ -43,7 +48,7 @@ WARM_PRIOR_PER_MISFIT = 0.02
 ROUGHNESS_RATE = 1.0
 """β of the prior ``exp(-β × roughness)`` on each input value."""
 MASK_WIDTH = (0.5, 0.05)
-MASK_GAIN = 0.04
+MASK_GAIN = (0.04, 0.005)
 """Of soft masks on a clean update. With more, the search fits the masks with artefacts. Noise raises it toward 1."""
 STATISTICS_WEIGHT = 0.1
 HULL_WEIGHT = 0.2
@@ -55,7 +60,7 @@ class Recipe:
     objective: Objective = "cosine"
     per_layer: bool = False
     optimizer: Optimizer = "signed"
-    labels: Labels = "free"
+    labels: Labels = "auto"
     masked: bool = True
     hull: Literal["affine", "linear"] | None = None
     restarts: int = 1
@@ -139,7 +144,7 @@ class _Search:
         """The misfit of the truth itself."""
         self.least_prior = ROUGHNESS_RATE * self.inputs.numel() / restarts / precision
         """The prior's weight in the posterior."""
-        self.gain = min(1.0, MASK_GAIN + noise)
+        self.noise = noise
         self._excess = -1.0, torch.zeros(1)
 
     def _initial_labels(self) -> Sequence[SoftLabels | FreeDeltas]:
@@ -153,10 +158,15 @@ class _Search:
             ]
             unknown = torch.randn(passes[0].outputs.shape).to(self.inputs)
             return [FreeDeltas(unknown if deltas is None else deltas, DELTA_LR) for deltas in solved]
-        labels = start.labels if start else count_labels(first.evidence, first.network, self.samples)
-        fixed = recipe.labels == "counts" or (first.evidence.observation.labels is not None and not start)
+        counts = Counts(start.labels) if start else count_labels(first.evidence, first.network, self.samples)
+        labels, mode = counts.labels, recipe.labels
+        if mode == "auto":
+            mode = "counts" if counts.sure else "free"
+        fixed = mode == "counts" or (first.evidence.observation.labels is not None and not start)
         soft = SoftLabels(labels.repeat(self.restarts), passes[0].outputs.shape[1], 0.0 if fixed else LABEL_LR)
-        if recipe.labels == "free" and not recipe.unroll:
+        # The last layer's gradient alone factors into free deltas in endless ways. Only real labels choose among them.
+        last_alone = first.evidence.structure.layers == [output_layer(first.evidence)]
+        if mode == "free" and not recipe.unroll and not last_alone:
             return [FreeDeltas(soft.deltas(seen.outputs, 1), DELTA_LR) for seen in passes]
         return [soft] * len(passes)
 
@@ -201,7 +211,8 @@ class _Search:
     def _misfit(self, progress: float) -> tuple[Tensor, Tensor]:
         """The misfit of each restart, and its penalties for leaving the hulls and the batch statistics."""
         width = anneal(MASK_WIDTH, 0.5 + progress / 2 if self.start else progress)
-        softness = None if self.recipe.optimizer == "lbfgs" else Softness(width, self.gain)
+        gain = min(1.0, anneal(MASK_GAIN, 0.0 if self.start else progress) + self.noise)
+        softness = None if self.recipe.optimizer == "lbfgs" else Softness(width, gain)
         total, penalty = torch.zeros(2, self.restarts, device=self.inputs.device)
         for part, labels, weight in zip(self.rounds, self.labels, self.weights, strict=True):
             if self.recipe.unroll and isinstance(labels, SoftLabels):

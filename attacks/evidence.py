@@ -68,8 +68,8 @@ class Evidence:
 
     def spectrum(self, layer: Layer) -> Spectrum:
         """Of ``[G, g]``."""
-        if layer.weight not in self._spectra:
-            keep = min(MAX_SAMPLES, self.observation.protocol.samples or 1) * layer.rows
+        keep, known = self.samples * layer.rows, self._spectra.get(layer.weight)
+        if known is None or (not known.clean and len(known.values) < min(keep, known.capacity)):
             self._spectra[layer.weight] = decompose(layer.augmented(self.gradient), keep)
         return self._spectra[layer.weight]
 
@@ -96,6 +96,7 @@ def examine(observation: Observation, device: torch.device) -> Evidence:
         buffers={key: value.float() for key, value in update.items() if key not in parameters and value.any()},
         intervals=intervals,
         structure=structure,
+        samples=min(protocol.samples or 1, MAX_SAMPLES),
         noise=_declared_noise(protocol),
     )
     if protocol.sends == "difference":
@@ -106,9 +107,8 @@ def examine(observation: Observation, device: torch.device) -> Evidence:
         evidence.noise = _measured_noise(evidence)
     if evidence.noise_share > 1e-4:
         ratio = 10 * math.log10(1 / evidence.noise_share - 1)
-        evidence.notes.append(
-            f"The update is noisy: its signal-to-noise ratio is {'at most ' * (ratio < -25)}{ratio:.0f} dB."
-        )
+        level = f"about {ratio:.0f} dB" if ratio > -20 else "below -20 dB"  # too little signal is left to measure
+        evidence.notes.append(f"The update is noisy: its signal-to-noise ratio is {level}.")
     evidence.samples = _count_samples(evidence)
     if evidence.samples != (protocol.samples or 1):
         evidence.structure = find_structure(model, sent, observation.space.shape, evidence.samples)
@@ -201,7 +201,9 @@ def _count_samples(evidence: Evidence) -> int:
         if known > MAX_SAMPLES:
             evidence.notes.append(f"Searched for {MAX_SAMPLES} of the {known} samples behind the update.")
         return min(known, MAX_SAMPLES)
-    layers = [layer for layer in evidence.linear_layers() if layer.convolution is None]
+    linear = evidence.linear_layers()
+    convolutions = [layer for layer in linear if layer.convolution]
+    layers = [layer for layer in linear if not layer.convolution] + convolutions[-2:]  # the last have fewest positions
     if not layers:
         evidence.notes.append("No linear layer shows the batch size, so 1 was assumed. Give --batch-size.")
         return 1
@@ -210,10 +212,9 @@ def _count_samples(evidence: Evidence) -> int:
     else:
         # Later layers see a sample anew at every local step, so only the first counts it once.
         candidates = layers if evidence.one_step else layers[:1]
-        layer = max(candidates, key=lambda layer: evidence.spectrum(layer).rank / layer.rows)
+        counts = {x: math.ceil((evidence.spectrum(x).rank + is_centred(evidence, x)) / x.rows) for x in candidates}
+        layer, count = max(counts.items(), key=lambda item: item[1])
         spectrum = evidence.spectrum(layer)
-        centred = evidence.structure.batch_statistics and layer is layers[0] and len(layers) > 1
-        count = math.ceil(spectrum.rank / layer.rows) + (centred and is_centred(evidence, layer))
         sure = spectrum.clean and spectrum.rank < spectrum.capacity - 1
         how = f"the rank of the gradient of {layer.weight}" + ("" if sure else ", which may be too low")
     count = min(max(count, 1), MAX_SAMPLES)

@@ -25,7 +25,7 @@ MIN_FEATURES = 1 / 8
 def lift(cut: Cut, coordinates: Tensor, steps: int, deadline: Deadline) -> Candidate:
     """The inputs whose features have these coordinates, with the labels that the last layer implies for them."""
     features = cut.features(coordinates).nan_to_num(0.0, 0.0, 0.0)
-    cut.network.batch = 0
+    cut.network.batch = 0  # no dropout below the cut
     if scaling := _scaling(cut):
         inputs = ((features - scaling[1]) / scaling[0]).view(-1, *cut.evidence.observation.space.shape)
     else:
@@ -63,6 +63,13 @@ def is_buried(evidence: Evidence) -> bool:
     return False
 
 
+def is_invertible(cut: Cut) -> bool:
+    """Whether the features are a fixed function of one input. Batch statistics and earlier dropout spoil that."""
+    structure = cut.evidence.structure
+    below = structure.layers[: structure.layers.index(cut.layer)]
+    return is_transparent(cut) or not (structure.batch_statistics or any(layer.kept < 1 for layer in below))
+
+
 def is_transparent(cut: Cut) -> bool:
     """Whether the layer sees the model's inputs themselves, flattened and at most rescaled."""
     return _scaling(cut) is not None
@@ -74,7 +81,7 @@ def _scaling(cut: Cut) -> tuple[Tensor, Tensor] | None:
     probe[0], probe[1] = 0.0, 1.0
     with torch.no_grad():
         zero, one, other = cut.network.features(probe, cut.layer).flatten(1)
-    if len(zero) != math.prod(shape) or (one == zero).any():
+    if cut.layer.kept < 1 or len(zero) != math.prod(shape) or (one == zero).any():
         return None
     return (one - zero, zero) if torch.allclose(probe[2].flatten() * (one - zero) + zero, other, atol=1e-4) else None
 
@@ -82,14 +89,16 @@ def _scaling(cut: Cut) -> tuple[Tensor, Tensor] | None:
 def _invert(cut: Cut, features: Tensor, steps: int, deadline: Deadline) -> Tensor:
     """Max-pooling is exact forward and soft backward, so that every pixel of a window learns something."""
     domain = Domain(cut.evidence.observation.space, cut.evidence.device)
-    inputs = domain.start(len(features), 0.02)
+    inputs, features = domain.start(len(features), 0.02), features * cut.layer.kept
+    # After dropout a zero says nothing about the input.
+    known = features.abs() > 1e-4 * features.abs().mean() if cut.layer.kept < 1 else torch.ones_like(features)
     with torch.no_grad():
         blank = cut.network.features(inputs, cut.layer).flatten(1)
     unit = (features - (features.mean(0) if len(features) >= 4 else blank)).square().sum(1).median() + 1e-20
 
     def objective(progress: float) -> tuple[Tensor, Tensor]:
         guess = cut.network.features(inputs, cut.layer, pooling=anneal(POOL_WIDTH, progress)).flatten(1)
-        misfit = (guess - features).square().sum(1).mean() / unit
+        misfit = ((guess - features) * known).square().sum(1).mean() / unit
         return misfit + anneal(PRIOR, progress) * domain.roughness(inputs, 1), misfit
 
     minimise(objective, [Variable(inputs, LR, domain.project, momentum=MOMENTUM)], steps, deadline)

@@ -1,5 +1,8 @@
 """Recovers labels. Under cross-entropy a sample's output delta is ``(p - y) / B``: its prediction less its label."""
 
+import math
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -12,6 +15,8 @@ from fedsim.attacks.search import Variable
 from fedsim.core.observation import Loss
 
 _STAND_INS = 64
+_WHOLE = 0.15
+"""How near to whole numbers trusted counts are. Random ones are off by 0.29."""
 
 
 def is_classifier(evidence: Evidence) -> bool:
@@ -27,19 +32,28 @@ def output_layer(evidence: Evidence) -> Layer | None:
     return None
 
 
-def count_labels(evidence: Evidence, network: Network, samples: int) -> Tensor:
-    """Sorted labels from ``g = mean(p) - counts / B``, where random inputs stand in for ``mean(p)``.
+class Counts(NamedTuple):
+    labels: Tensor
+    """Sorted."""
+    sure: bool = False
+    """The counts came out nearly whole, and the predictions vary too little for that to be luck."""
+    scale: float = math.nan
+    """Of the gradient, where 1 is a plain mean."""
+
+
+def count_labels(evidence: Evidence, network: Network, samples: int) -> Counts:
+    """Labels from ``g = mean(p) - counts / B``, where random inputs stand in for ``mean(p)``.
 
     Exact on an untrained model, which predicts much the same for every input. On a trained one it is a first guess.
     """
     if (granted := evidence.observation.labels) is not None:
-        return granted[torch.arange(samples) * len(granted) // samples].to(evidence.device)
+        return Counts(granted[torch.arange(samples) * len(granted) // samples].to(evidence.device))
     with torch.no_grad():
         seen = network.forward(Domain(evidence.observation.space, evidence.device).typical(_STAND_INS))
-    prediction = seen.outputs.detach().softmax(1).mean(0).double()
+    spread, prediction = torch.std_mean(seen.outputs.softmax(1).double(), dim=0)
     layer = output_layer(evidence)
     if layer is None:
-        return _allot(torch.ones_like(prediction), samples)
+        return Counts(_allot(torch.ones_like(prediction), samples))
     gradient = layer.augmented(evidence.gradient).double()
     if layer.bias and evidence.noise_share < 1e-3 and not evidence.intervals:
         excess = gradient[:, -1]
@@ -52,8 +66,11 @@ def count_labels(evidence: Evidence, network: Network, samples: int) -> Tensor:
         least = (excess / (prediction + 0.1 / len(prediction))).max().clamp(min=1e-30)
         scales = least * torch.logspace(-0.1, 1, 200).to(excess)
     counts = samples * (prediction - excess / scales[:, None])
-    error = (counts - counts.round().clamp(min=0)).norm(dim=1) * scales / scales[0]
-    return _allot(counts[error.argmin()], samples)
+    error = (counts - counts.round().clamp(min=0)).square().mean(1).sqrt()
+    best = (error * scales).argmin()
+    plain = evidence.one_step and evidence.noise_share < 1e-3 and not evidence.intervals and samples == evidence.samples
+    sure = plain and error[best] < _WHOLE and spread.mean() * samples**0.5 < _WHOLE
+    return Counts(_allot(counts[best], samples), bool(sure), scales[best].item())
 
 
 def _allot(counts: Tensor, samples: int) -> Tensor:
@@ -120,6 +137,9 @@ def seems_reversed(evidence: Evidence) -> bool:
     """Whether a gradient captured elsewhere may have the wrong sign. Its last layer is then skewed the wrong way."""
     layer, protocol = output_layer(evidence), evidence.observation.protocol
     if not layer or not is_classifier(evidence) or protocol.defenses is not None or protocol.sends != "gradient":
+        return False
+    counts = count_labels(evidence, Network(evidence.model, evidence.structure), evidence.samples)
+    if counts.sure and abs(counts.scale - 1) < 0.1:
         return False
     excess = layer.augmented(evidence.gradient).double().sum(1)
     return bool(F.normalize(excess, dim=0, eps=1e-300).pow(3).sum() > -0.05)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedsim.attacks.calls import Call, intercept, pair
+from fedsim.attacks.calls import DROPOUTS, Call, intercept, pair
 from fedsim.attacks.surrogates import Convolution
 
 
@@ -42,6 +42,8 @@ class Layer:
     """None where the layer has no bias, or its gradient was not sent."""
     rows: int
     """Rows of ``A`` that one sample contributes: 1, or its tokens or positions."""
+    kept: float
+    """The share of ``A`` that survives the dropout since the layer before."""
     convolution: Convolution | None = None
     patches: Patches | None = None
     """Set where a convolution is treated as a linear layer."""
@@ -81,10 +83,12 @@ def find_structure(model: nn.Module, observed: Collection[str], shape: tuple[int
     uses: Counter[str] = Counter()
     candidates: list[Layer] = []
     redundant: set[str] = set()
-    costs, probe = [0], 3
+    costs, probe, kept = [0], 3, 1.0
 
     def watch(call: Call) -> Any:
-        if "dropout" in call.name:
+        nonlocal kept
+        if call.name in DROPOUTS:
+            kept *= 1 - call.dropout_rate()
             return call.input
         training = call.name == "batch_norm" and call.arguments()["training"]
         result = normalise_batch(call) if training else call()
@@ -98,7 +102,8 @@ def find_structure(model: nn.Module, observed: Collection[str], shape: tuple[int
             rows = result.numel() // (len(weight) * probe)
             costs.append(rows * weight.numel())
             if id(weight) in names and rows and not isinstance(call.arguments().get("padding"), str):
-                candidates.append(_layer(call, names, rows, batch, result.shape[2:]))
+                candidates.append(_layer(call, names, rows, batch, result.shape[2:], kept))
+                kept = 1.0
         return result
 
     device = next(model.parameters()).device
@@ -107,6 +112,7 @@ def find_structure(model: nn.Module, observed: Collection[str], shape: tuple[int
         changed = intercept(model, torch.cat([inputs[:1], 2 * inputs[1:] + 1]), watch)
         for seen in (uses, candidates, costs):
             seen.clear()
+        kept = 1.0
         outputs = intercept(model, inputs, watch)
     layers = [layer for layer in candidates if uses[layer.weight] == 1 and uses[layer.bias or layer.weight] == 1]
     covered = {key for layer in layers for key in (layer.weight, layer.bias)} | (redundant if layers else set())
@@ -125,12 +131,12 @@ def normalise_batch(call: Call) -> Tensor:
     return torch.batch_norm(call.input, given["weight"], given["bias"], None, None, True, 0.0, given["eps"], False)
 
 
-def _layer(call: Call, names: Mapping[int, str], rows: int, batch: int, size: torch.Size) -> Layer:
+def _layer(call: Call, names: Mapping[int, str], rows: int, batch: int, size: torch.Size, kept: float) -> Layer:
     given = call.arguments()
     weight, bias = given["weight"], names.get(id(given["bias"]))
     if call.name == "linear":
-        return Layer(names[id(weight)], bias, rows)
+        return Layer(names[id(weight)], bias, rows, kept)
     settings = (pair(given["stride"]), pair(given["padding"]), pair(given["dilation"]), given["groups"])
     few = given["groups"] == 1 and rows * batch < min(len(weight), weight[0].numel())
     patches = Patches.of(call.input, weight.shape[2:], settings, size) if few else None
-    return Layer(names[id(weight)], bias, rows, settings, patches)
+    return Layer(names[id(weight)], bias, rows, kept, settings, patches)

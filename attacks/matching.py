@@ -20,7 +20,7 @@ class Matching(BuiltinAttack):
     optimizer: Optimizer = "signed"
     per_layer: bool = False
     """Give every layer the same say, whatever the size of its gradient."""
-    labels: Labels = "free"
+    labels: Labels = "auto"
     restarts: PositiveInt = 1
     masked: bool = True
     """Match pruned and quantised entries as the intervals that they are."""

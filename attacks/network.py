@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedsim.attacks.calls import Call, intercept, pair
+from fedsim.attacks.calls import DROPOUTS, Call, intercept, pair
 from fedsim.attacks.layers import Layer, Structure, normalise_batch
 from fedsim.attacks.search import Variable
 from fedsim.attacks.surrogates import Constant, Softness, soft_max_pool, soft_relu
@@ -171,7 +171,7 @@ class _Run:
             return self._batch_norm(call)
         if name == "max_pool2d" and self.pooling:
             return self._max_pool(call)
-        if name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "feature_dropout"):
+        if name in DROPOUTS:
             return self._dropout(call)
         return call()
 
@@ -219,11 +219,11 @@ class _Run:
         return result
 
     def _dropout(self, call: Call) -> Tensor:
-        given, inputs, masks = call.arguments(), call.input, self.network.masks
-        if not given.get("train", given["training"]) or not 0 < given["p"] < 1 or len(inputs) != self.network.batch:
+        kept, inputs, masks = 1 - call.dropout_rate(), call.input, self.network.masks
+        if not 0 < kept < 1 or len(inputs) != self.network.batch:
             return inputs
         if self.dropouts == len(masks):
             shape = inputs.shape if call.name == "dropout" else (*inputs.shape[:2], *[1] * (inputs.ndim - 2))
-            masks.append(inputs.new_full(shape, 1 - given["p"]).requires_grad_())
+            masks.append(inputs.new_full(shape, kept).requires_grad_())
         self.dropouts += 1
-        return inputs * masks[self.dropouts - 1] / float(1 - given["p"])
+        return inputs * masks[self.dropouts - 1] / kept

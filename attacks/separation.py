@@ -9,14 +9,15 @@ from fedsim.attacks.certificate import certify
 from fedsim.attacks.coordinates import match_coordinates
 from fedsim.attacks.engine import Candidate, Recipe, match
 from fedsim.attacks.evidence import Evidence
-from fedsim.attacks.inversion import is_buried, is_transparent, lift
+from fedsim.attacks.inversion import is_buried, is_invertible, is_transparent, lift
+from fedsim.attacks.labels import output_layer
 from fedsim.attacks.search import Deadline
 from fedsim.attacks.subspace import Cut, find_cut
 from fedsim.attacks.unmixing import Unmixed, Unmixer
 from fedsim.core.errors import AttackError
 
 SOLVED = 3e-3
-"""A sample with a smaller error is taken as found. Wrong ones lie above 0.03."""
+"""A sample with a smaller error is taken as found."""
 CROWDED = 0.22
 """Beyond this many samples a live unit, unmixing from a random start finds nothing, and matching must lead."""
 HOPELESS = 0.55
@@ -43,18 +44,17 @@ def find_samples(
     cut = find_cut(evidence, deadline.share(0.2), affine=affine)
     if cut.rank > max(HOPELESS * int(cut.live.sum()), 96) or evidence.samples > cut.rank > 0.6 * len(cut.basis.T):
         raise AttackError(f"{cut.layer.weight} is too small to keep {evidence.samples} samples apart")
-    transparent, clean = is_transparent(cut), cut.spectrum.clean
+    if cut.layer is output_layer(evidence) and evidence.samples > 1:  # no activation follows to unmix by
+        return match_in_hull(rounds, cut, recipe, deadline)
+    transparent, invertible, clean = is_transparent(cut), is_invertible(cut), cut.spectrum.clean
     unmixed = method(cut, deadline.share(0.9 if transparent and clean else 0.4))
     solved = int((unmixed.errors < SOLVED).sum()) if clean else 0
     outcome = f" and separated {solved} of {cut.rank} samples" if clean else ", which is known only roughly"
-    evidence.notes.append(
-        f"Searched the {'linear' if cut.last is None else 'affine'} hull of {cut.layer.weight}{outcome}."
-    )
-    separated = cut.last is not None and solved >= cut.rank * (0.75 if cut.rank >= 0.9 * evidence.samples else 1)
-    # Batch statistics below the cut hide the inputs' scale and mean from its features.
-    invertible = transparent or not evidence.structure.batch_statistics
-    found = lift(cut, unmixed.coordinates, recipe.steps, deadline.share(0.95 if separated and invertible else 0.3))
-    if separated and invertible:
+    evidence.notes.append(f"Searched the {cut.name}{outcome}.")
+    enough = cut.rank * (0.75 if cut.rank >= 0.9 * evidence.samples else 1)
+    settled = invertible and cut.last is not None and solved >= enough
+    found = lift(cut, unmixed.coordinates, recipe.steps, deadline.share(0.95 if settled else 0.3))
+    if settled:
         certified = certify(cut, unmixed) if transparent else None
         if certified is not None and certified.any():
             evidence.notes.append(f"The update itself proves {int(certified.sum())} of them exact.")
@@ -63,12 +63,24 @@ def find_samples(
     doubt = min(0.1, DOUBT_PER_ERROR * unmixed.errors.median().item()) if invertible else 0.5
     if cut.last is None:  # the samples' lengths are still unknown, and only real labels pin them down
         doubt, recipe = 0.5, dataclasses.replace(recipe, labels="joint", hull=None)
-    starts = [dataclasses.replace(found, doubt=doubt)]
-    if transparent and not evidence.intervals and not solved:  # under heavy noise, matching finds what unmixing cannot
-        matched = match_coordinates(cut, evidence.samples, recipe.steps, deadline.share(0.3))
-        starts.append(lift(cut, matched, recipe.steps, deadline.share(0.3)))
+    second = transparent and not evidence.intervals and not solved  # under heavy noise, matching finds more
+    refined = _refine(rounds, found, doubt, recipe, deadline.share(0.4 if second else 1))
+    if not second:
+        return refined
+    return min(refined, match_in_hull(rounds, cut, recipe, deadline), key=lambda candidate: candidate.cost)
+
+
+def match_in_hull(rounds: list[Evidence], cut: Cut, recipe: Recipe, deadline: Deadline) -> Candidate:
+    """Without unmixing: match the hull's coordinates, then the inputs."""
+    rounds[0].notes.append(f"Matched coordinates in the {cut.name}.")
+    coordinates = match_coordinates(cut, recipe.samples or rounds[0].samples, recipe.steps, deadline.share(0.4))
+    found = lift(cut, coordinates, recipe.steps, deadline.share(0.5))
+    return _refine(rounds, found, 0.1 if not cut.spectrum.clean else 0.3, recipe, deadline)
+
+
+def _refine(rounds: list[Evidence], start: Candidate, doubt: float, recipe: Recipe, deadline: Deadline) -> Candidate:
     shorter = dataclasses.replace(recipe, steps=max(1, recipe.steps // 2))
-    return min((match(rounds, shorter, share, start) for start, share in deadline.among(starts)), key=lambda c: c.cost)
+    return match(rounds, shorter, deadline, dataclasses.replace(start, doubt=doubt))
 
 
 def separate(cut: Cut, deadline: Deadline) -> Unmixed:
@@ -91,9 +103,8 @@ def separate_and_repair(cut: Cut, deadline: Deadline) -> Unmixed:
             fresh = _from_scratch(unmixer, deadline.share(0.5), by_matching=_crowded(unmixer) == (attempt % 4 == 2))
         else:
             keep = good if good.sum() >= cut.rank / 2 else best.errors <= best.errors.median()
-            keep = keep & (
-                torch.rand(cut.rank).to(keep.device) > 0.1 * failures
-            )  # a wrong sample may be hiding among them
+            released = torch.rand(cut.rank) < 0.1 * failures  # a wrong sample may be hiding among the good
+            keep = keep & ~released.to(keep.device)
             start = torch.where(keep, best.mixing.float(), unmixer.random())
             fresh = unmixer.separate(start, _steps(cut), deadline.share(0.5), agreement=failures % 2 == 1, frozen=keep)
         fresh = _finish(unmixer, fresh, deadline)
@@ -112,11 +123,10 @@ def _steps(cut: Cut) -> int:
 
 def _from_scratch(unmixer: Unmixer, deadline: Deadline, *, by_matching: bool) -> Unmixed:
     cut = unmixer.cut
-    soft = cut.gate is None or not cut.gate.sharp
     if not by_matching or cut.rank == 1:
-        return unmixer.separate(unmixer.random(), _steps(cut), deadline, agreement=soft)
+        return unmixer.separate(unmixer.random(), _steps(cut), deadline)
     start = unmixer.mixing_of(match_coordinates(cut, cut.rank, 400 + 10 * cut.rank, deadline.share(0.8)))
-    return unmixer.separate(start, _steps(cut) // 2, deadline, agreement=soft, warm=True)
+    return unmixer.separate(start, _steps(cut) // 2, deadline, warm=True)
 
 
 def _finish(unmixer: Unmixer, rough: Unmixed, deadline: Deadline) -> Unmixed:

@@ -97,6 +97,10 @@ class Cut:
     def rank(self) -> int:
         return len(self.right)
 
+    @property
+    def name(self) -> str:
+        return f"{'linear' if self.last is None else 'affine'} hull of {self.layer.weight}"
+
     def head(self, samples: int) -> Head:
         shape = self.evidence.observation.space.shape
         self.network.masks, self.network.batch = [], samples

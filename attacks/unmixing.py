@@ -66,7 +66,7 @@ class Unmixer:
         steps: int,
         deadline: Deadline,
         *,
-        agreement: bool,
+        agreement: bool = False,
         warm: bool = False,
         frozen: Tensor | None = None,
     ) -> Unmixed:

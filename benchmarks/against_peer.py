@@ -1,6 +1,6 @@
 """Speed and strength against the peer, in one run. The peer gets the labels and its best prior weight; we get neither.
 
-python benchmarks/against_peer.py DATA [--seeds 1 2 3] [--peer-seconds 60]
+python benchmarks/against_peer.py DATA [--seeds 1 2 3] [--peer-seconds 30] [--only MODEL]
 """
 
 import statistics
@@ -10,7 +10,7 @@ from common import arguments, batch, measure, model, observe, table
 from fedsim.attacks import build_attack
 
 CASES = [  # model, batch, our share of the peer's time, the peer's prior weights to choose from
-    ("mlp512", 16, 1 / 10, (0.02, 0.002, 0.0002)),
+    ("mlp512", 16, 1 / 10, (0.002, 0.0002, 0.00002)),
     ("cnn", 4, 1 / 3, (0.2, 0.02, 0.002)),
     ("resnet18", 1, 1, (0.2, 0.02, 0.002)),
 ]
@@ -42,6 +42,6 @@ def compare(args, name, size, share, weights):
 
 
 if __name__ == "__main__":
-    args = arguments(__doc__, seeds=3, peer_seconds=60.0)
+    args = arguments(__doc__, seeds=3, peer_seconds=30.0, only="")
     heading = ("Case", "Peer's steps, weight", "Peer's time", "Peer", "`cosine`", "Our time / peer's")
-    table(heading, (compare(args, *case) for case in CASES))
+    table(heading, (compare(args, *case) for case in CASES if args.only in case[0]))

@@ -36,7 +36,9 @@ def fedavg(net, inputs, labels, seed):
 
 def summed(net, inputs, labels, seed):
     parts = [observe(net, *part).update for part in zip(inputs.chunk(8), labels.chunk(8), strict=True)]
-    return dataclasses.replace(gradient(net, inputs, labels, seed), update={k: sum(p[k] for p in parts) for k in parts[0]})
+    return dataclasses.replace(
+        gradient(net, inputs, labels, seed), update={k: sum(p[k] for p in parts) for k in parts[0]}
+    )
 
 
 def pruned(net, inputs, labels, seed):

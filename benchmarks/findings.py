@@ -60,7 +60,7 @@ def psnr(args, job):
         model(args.data, case.name, seed, case.epochs), inputs, labels, snr=case.snr, keep=case.keep, seed=seed
     )
     name, settings = ATTACKS[label]
-    return measure(build_attack(name, {"steps": args.steps, **settings}), seen, inputs, labels).psnr
+    return measure(build_attack(name, {"steps": args.steps, "seconds": 90.0, **settings}), seen, inputs, labels).psnr
 
 
 def draw(axes, title, columns, rows):

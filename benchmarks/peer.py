@@ -35,4 +35,5 @@ def attack(observation, inputs, labels, *, steps, tv, seed=0):
 
 def step_seconds(observation, inputs, labels):
     attack(observation, inputs, labels, steps=3, tv=0.01)  # warms up
-    return attack(observation, inputs, labels, steps=30, tv=0.01).seconds / 30
+    brief, longer = (attack(observation, inputs, labels, steps=steps, tv=0.01).seconds for steps in (10, 50))
+    return (longer - brief) / 40

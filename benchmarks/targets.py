@@ -43,7 +43,9 @@ def labels(args, epochs):
     for seen, inputs, truth in cases(args, "mlp512", epochs, 32):
         evidence = examine(seen, torch.device("cpu"))
         with seeded(0):
-            counted.append(labels_right(count_labels(evidence, Network(evidence.model, evidence.structure), 32), truth))
+            counted.append(
+                labels_right(count_labels(evidence, Network(evidence.model, evidence.structure), 32).labels, truth)
+            )
         searched.append(measure(build_attack("auto", {}), seen, inputs, truth).labels)
     return "trained" if epochs else "untrained", *(f"{statistics.median(shares):.0%}" for shares in (counted, searched))
 

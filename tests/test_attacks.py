@@ -69,6 +69,7 @@ def test_every_attack_recovers_one_sample_and_its_label(name):
         ("cosine", {"per_layer": True}),
         ("cosine", {"labels": "joint"}),
         ("cosine", {"labels": "counts"}),
+        ("cosine", {"labels": "free"}),
         ("cosine", {"restarts": 3}),
         ("cosine", {"tv": 0.001}),
         ("l2", {}),
@@ -149,6 +150,22 @@ def test_auto_finds_its_way_without_labels_or_batch_size(model, least):
     assert psnr(result.inputs, INPUTS).mean() > least
     assert sorted(result.labels.tolist()) == sorted(LABELS.tolist())
     assert any(note.startswith("Chose") for note in result.notes)
+
+
+def test_dropout_under_the_head_is_seen_through():
+    model = cnn()
+    model.insert(5, nn.Dropout(0.2))
+    assert quality("auto", seen(model)) > 19
+
+
+def test_a_linear_classifier_is_not_taken_for_solved():
+    assert quality("auto", seen(make(lambda: nn.Sequential(nn.Flatten(), nn.Linear(432, 10))))) > 25
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_resnets_last_convolutions_count_more_samples_than_it_has_classes(training):
+    model = make(lambda: build_model("torchvision:resnet18", {}, shape=PHOTOS.shape, classes=10)).train(training)
+    assert examine(observe(model, gradient_of(model, *photos(14))), CPU).samples == 14
 
 
 def test_matching_learns_dropouts_masks():
@@ -296,7 +313,7 @@ def test_repeated_labels_are_counted(scale):
     update = {key: scale * value for key, value in gradient_of(mlp(), inputs, labels).items()}
     evidence = examine(observe(mlp(), update, samples=32), CPU)
     counted = make(lambda: count_labels(evidence, Network(evidence.model, evidence.structure), 32))
-    assert counted.tolist() == sorted(labels.tolist())
+    assert counted.labels.tolist() == sorted(labels.tolist())
 
 
 @given(st.integers(1, 24), st.integers(0, 999), st.sampled_from([1e-12, 1, 1e9]))

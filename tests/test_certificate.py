@@ -38,13 +38,18 @@ def test_narrow_layers_and_batches_beyond_the_width(width, count):
 def test_duplicates_and_near_duplicates(distance, outputs, count):
     inputs, labels = photos(count)
     inputs[1], labels[1] = inputs[0] + distance * make(lambda: torch.randn_like(inputs[0])), labels[0]
-    assert certified(shallow(96, outputs, 0), inputs, labels % outputs) <= count
+    proved = certified(shallow(96, outputs, 0), inputs, labels % outputs)
+    assert proved < count or distance > 1e-3
 
 
 @pytest.mark.parametrize("snr", [10, 40, 55, 70, 90])
 @pytest.mark.parametrize("count", [1, 6])
 def test_noise(snr, count):
     assert certified(mlp(), *photos(count), lambda update: noisy(update, snr), samples=count) == 0 or snr > 40
+
+
+def test_dropout_on_the_inputs_is_never_certified():
+    assert certified(nn.Sequential(nn.Dropout(0.1), *mlp()), *photos(4), samples=4) == 0
 
 
 def test_pruning_and_convolutions_are_never_certified():

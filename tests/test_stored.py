@@ -1,4 +1,4 @@
-"""What a release stored must open in every later one. These files are never made again: add a folder for a new format."""
+"""What a release stored must open in every later one. Never remake these files: add a folder for a new format."""
 
 import shutil
 from pathlib import Path
@@ -23,5 +23,7 @@ def test_the_report_is_drawn_again(fedsim, tmp_path):
 def test_the_observation_gives_the_same_rows(fedsim, tmp_path):
     (observation,) = STORED.glob("run/observations/*")
     assert fedsim("attack", "--observation", observation, "--out", tmp_path / "out").status == 0
-    then, now = (np.load(path)["inputs"] for path in (*STORED.glob("run/reconstructions/*"), tmp_path / "out/reconstruction.npz"))
+    then, now = (
+        np.load(path)["inputs"] for path in (*STORED.glob("run/reconstructions/*"), tmp_path / "out/reconstruction.npz")
+    )
     np.testing.assert_allclose(now[now[:, 0].argsort()], then[then[:, 0].argsort()], atol=1e-3)
