@@ -3,6 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -109,6 +110,9 @@ def examine(observation: Observation, device: torch.device) -> Evidence:
         ratio = 10 * math.log10(1 / evidence.noise_share - 1)
         level = f"about {ratio:.0f} dB" if ratio > -20 else "below -20 dB"  # too little signal is left to measure
         evidence.notes.append(f"The update is noisy: its signal-to-noise ratio is {level}.")
+    if _ran_in_evaluation_mode(evidence):
+        evidence.notes.append("The gradient shows that BatchNorm ran in evaluation mode, so the attack did the same.")
+        evidence.structure = find_structure(model.eval(), sent, observation.space.shape, protocol.samples or 1)
     evidence.samples = _count_samples(evidence)
     if evidence.samples != (protocol.samples or 1):
         evidence.structure = find_structure(model, sent, observation.space.shape, evidence.samples)
@@ -193,6 +197,24 @@ def _measured_noise(evidence: Evidence) -> float:
         return 0.0
     spectrum = evidence.spectrum(max(layers, key=lambda layer: min(evidence.gradient[layer.weight].shape)))
     return spectrum.noise if spectrum.rank < spectrum.capacity / 2 or spectrum.clean else 0.0
+
+
+def _ran_in_evaluation_mode(evidence: Evidence) -> bool:
+    """A captured gradient need not come from the mode in which ``build()`` returns the model."""
+    undefended = evidence.noise_share < 1e-4 and not evidence.intervals
+    captured = evidence.observation.protocol.defenses is None and evidence.one_step and not evidence.buffers
+    if not (captured and undefended and evidence.structure.batch_statistics):
+        return False
+    inner = evidence.structure.layers[:-1]
+    return bool(inner) and not any(is_centred(evidence, layer) for layer in inner) and _follows_a_layer(evidence.model)
+
+
+def _follows_a_layer(model: nn.Module) -> bool:
+    """Whether some BatchNorm comes straight after a linear map. Only there does training mode leave a trace."""
+    pairs = pairwise(module for module in model.modules() if not list(module.children()))
+    return any(
+        isinstance(a, nn.Linear | nn.Conv2d) and isinstance(b, nn.BatchNorm1d | nn.BatchNorm2d) for a, b in pairs
+    )
 
 
 def _count_samples(evidence: Evidence) -> int:

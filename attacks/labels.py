@@ -69,6 +69,7 @@ def count_labels(evidence: Evidence, network: Network, samples: int) -> Counts:
     error = (counts - counts.round().clamp(min=0)).square().mean(1).sqrt()
     best = (error * scales).argmin()
     plain = evidence.one_step and evidence.noise_share < 1e-3 and not evidence.intervals and samples == evidence.samples
+    plain &= evidence.scaled or len(prediction) >= 8  # with few classes, some scale makes any counts whole
     sure = plain and error[best] < _WHOLE and spread.mean() * samples**0.5 < _WHOLE
     return Counts(_allot(counts[best], samples), bool(sure), scales[best].item())
 

@@ -49,9 +49,7 @@ def find_intervals(update: Tensors) -> Intervals | None:
     if levels := _levels(largest[0]):
         bounds = {key: _cells(value.float()) for key, value in update.items()}
         low, high = ({key: pair[side] for key, pair in bounds.items()} for side in (0, 1))
-        return Intervals(
-            low, high, False, f"The update is quantised to {levels} levels, so entries were matched as intervals."
-        )
+        return Intervals(low, high, False, f"The update is quantised to {levels} levels.")
     if not _has_cliff(largest[0]):
         return None
     # Nothing that was dropped is larger than the least that was kept, whether the top k were taken by layer or overall.
@@ -85,11 +83,9 @@ def _levels(values: Tensor) -> int:
 
 
 def _cells(values: Tensor) -> tuple[Tensor, Tensor]:
-    """The entries that round to each value. Of a mere sign, nothing bounds the size."""
+    """What rounds to each value. Mere signs are matched as they are: as intervals they bind too little."""
     levels = values.unique()
-    if len(levels) < 2 or len(levels) > MAX_LEVELS:
+    if len(levels) <= 3 or len(levels) > MAX_LEVELS:
         return values, values
-    if len(levels) <= 3 and levels[0] == -levels[-1]:
-        return torch.where(values > 0, values / 8, values * 8), torch.where(values > 0, values * 8, values / 8)
     half = levels.diff().min() / 2
     return values - half, values + half

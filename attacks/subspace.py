@@ -1,7 +1,7 @@
 """Which layers' gradients confine their inputs, and a search space made from the first of them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -62,6 +62,8 @@ def _spectrum(evidence: Evidence, layer: Layer, *, affine: bool) -> Spectrum:
         spectrum = evidence.spectrum(layer)
     else:
         spectrum = decompose(layer.matrix(evidence.gradient[layer.weight]), evidence.samples * layer.rows)
+    if evidence.intervals:  # a few coarse levels can have an exact rank of their own
+        return replace(spectrum, clean=False)
     return spectrum.leading(spectrum.rank) if spectrum.clean else spectrum
 
 

@@ -193,7 +193,7 @@ class Unmixer:
         # Without a bias nothing fixes a sample's length, and its sign is the one that leaves its delta's units on.
         with torch.no_grad():
             votes = (cut.left.to(mixing) @ mixing).T.square() * (coordinates @ cut.planes.to(mixing).T).sign()
-        return coordinates * (cut.size / lengths).copysign(votes.sum(1))[:, None]
+        return coordinates.mul((cut.size / lengths).copysign(votes.sum(1))[:, None])
 
     def _margins(self, coordinates: Tensor) -> Tensor:
         """How far each unit is from switching, in its own standard deviations over the batch."""

@@ -168,6 +168,13 @@ def test_a_resnets_last_convolutions_count_more_samples_than_it_has_classes(trai
     assert examine(observe(model, gradient_of(model, *photos(14))), CPU).samples == 14
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_batchnorms_mode_is_read_from_a_captured_gradient(training):
+    model = cnn(nn.BatchNorm2d(16))
+    update = {k: v for k, v in gradient_of(model.train(training), INPUTS, LABELS).items() if "running" not in k}
+    assert examine(observe(model.train(), update), CPU).structure.batch_statistics == training
+
+
 def test_matching_learns_dropouts_masks():
     assert quality("cosine", seen(mlp(between=[nn.Dropout(0.3)]), 2), 2) > 22
 
@@ -196,7 +203,7 @@ def test_pruning_is_recognised_and_undone():
 
 
 @pytest.mark.parametrize(
-    ("quantise", "least"), [(lambda v: (v / v.abs().max() * 7).round() * v.abs().max() / 7, 25), (torch.sign, 17)]
+    ("quantise", "least"), [(lambda v: (v / v.abs().max() * 7).round() * v.abs().max() / 7, 25), (torch.sign, 16)]
 )
 def test_quantisation_is_recognised(quantise, least):
     result = attack("auto", seen(mlp(), change=lambda update: {k: quantise(v) for k, v in update.items()}), steps=300)

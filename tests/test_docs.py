@@ -41,7 +41,7 @@ def test_every_link_leads_somewhere():
     links = [
         (page, link)
         for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
-        for link in re.findall(r"\]\(([^)#]+)[^)]*\)", page.read_text())
+        for link in re.findall(r"\]\((?!https:)([^)#]+)[^)]*\)", page.read_text())
     ]
     assert len(links) > 10
     assert [link for page, link in links if not (page.parent / link).exists()] == []
