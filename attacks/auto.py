@@ -6,10 +6,9 @@ from fedsim.attacks.analytic import recover_one
 from fedsim.attacks.base import BuiltinAttack
 from fedsim.attacks.engine import Candidate, Recipe, match
 from fedsim.attacks.evidence import Evidence
+from fedsim.attacks.exact import solve, with_hulls
 from fedsim.attacks.labels import is_classifier
 from fedsim.attacks.search import Deadline
-from fedsim.attacks.separation import find_samples, separate_and_repair
-from fedsim.attacks.subspace import hull_layers
 from fedsim.core.errors import AttackError
 
 MAX_UNROLLED = 4
@@ -27,13 +26,9 @@ class Auto(BuiltinAttack):
                     return solved
             except AttackError:
                 pass  # the usual case, as any pooling or residual sum is in its way
-        try:
-            exact = find_samples(rounds, recipe, deadline.share(0.6), affine=True, method=separate_and_repair)
-        except AttackError as reason:
-            notes.append(f"Exact recovery does not apply: {reason}.")
-        else:
+        if exact := solve(rounds, recipe, deadline.share(0.7)):
             if exact.settled:
-                notes.append("Chose exact recovery: it accounts for the layer's whole gradient.")
+                notes.append("Chose that search: gradient matching could add nothing to it.")
                 return exact
             found["the search in the hull"] = exact
         for (name, variant), share in deadline.among(_variants(evidence, recipe).items()):
@@ -50,11 +45,10 @@ class Auto(BuiltinAttack):
 
 
 def _variants(evidence: Evidence, recipe: Recipe) -> dict[str, Recipe]:
-    variants = {"cosine matching": recipe}
+    first = with_hulls(evidence, recipe)
+    variants = {"cosine matching with hulls" if first.hull else "cosine matching": first}
     if evidence.intervals:
         variants["matching without intervals"] = dataclasses.replace(recipe, masked=False)
-    elif any(evidence.spectrum(layer).clean for layer in hull_layers(evidence)):
-        variants = {"cosine matching with hulls": dataclasses.replace(recipe, hull="affine")}
     protocol = evidence.observation.protocol
     if (
         protocol.lr

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "feature_dropout")
@@ -48,7 +49,7 @@ class Call:
 
     def arguments(self) -> dict[str, Any]:
         """The arguments after the input by name, defaults included, for the operations that attacks know."""
-        defaults = _FUNCTIONAL_NORM if self.function is nn.functional.batch_norm else _SIGNATURES[self.name]
+        defaults = _FUNCTIONAL_NORM if self.function is F.batch_norm else _SIGNATURES[self.name]
         return defaults | dict(zip(defaults, self.args[1:], strict=False)) | self.kwargs
 
     def dropout_rate(self) -> float:
@@ -65,18 +66,62 @@ class Call:
 
 def intercept(model: nn.Module, inputs: Tensor, handle: Callable[[Call], Any]) -> Tensor:
     """Run `model`, with `handle` making each of its torch calls."""
-    with _Interceptor(handle):
+    with _Interceptor(model, handle):
         outputs: Tensor = model(inputs)
     return outputs
 
 
 class _Interceptor(TorchFunctionMode):
-    def __init__(self, handle: Callable[[Call], Any]) -> None:
+    """Also turns ``x @ weight.T + bias`` into one call of `linear`, which is what attacks look for.
+
+    That a bias follows shows only afterwards. So the first pass notes it on the model, and later passes fuse the two.
+    """
+
+    def __init__(self, model: nn.Module, handle: Callable[[Call], Any]) -> None:
         super().__init__()
-        self.handle = handle
+        self.model, self.handle = model, handle
+        self._biases: dict[str, str] = vars(model).setdefault("_biases_after_products", {})
+        self._weights: dict[int, tuple[Tensor, Tensor]] = {}
+        self._products: dict[int, tuple[Tensor, str, bool]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.handle(Call(func, args, kwargs or {}))
+        call = Call(func, args, kwargs or {})
+        if len(args) == 1 and isinstance(args[0], nn.Parameter) and _transposes(call) and args[0].ndim == 2:
+            view = call()
+            self._weights[id(view)] = view, args[0]
+            return view
+        if self._weights and not kwargs:
+            if call.name == "addmm" and id(args[2]) in self._weights and args[0].ndim == 1:
+                return self.handle(Call(F.linear, (args[1], self._weights[id(args[2])][1], args[0]), {}))
+            if call.name in ("matmul", "mm") and id(args[1]) in self._weights:
+                return self._product(args[0], self._weights[id(args[1])][1])
+            if call.name == "add" and (product := self._added(*args[:2])) is not None:
+                return product
+        return self.handle(call)
+
+    def _product(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        name = self._name(weight)
+        bias = self.model.get_parameter(self._biases[name]) if name in self._biases else None
+        product: Tensor = self.handle(Call(F.linear, (inputs, weight, bias), {}))
+        self._products[id(product)] = product, name, bias is not None
+        return product
+
+    def _added(self, first: Any, second: Any) -> Tensor | None:
+        """The product, if this sum is its bias and it holds that already."""
+        product, bias = (first, second) if isinstance(second, nn.Parameter) else (second, first)
+        if id(product) not in self._products or not isinstance(bias, nn.Parameter) or bias.shape != product.shape[-1:]:
+            return None
+        held, name, fused = self._products.pop(id(product))
+        self._biases.setdefault(name, self._name(bias))
+        return held if fused else None
+
+    def _name(self, parameter: Tensor) -> str:
+        return next(name for name, other in self.model.named_parameters() if other is parameter)
+
+
+def _transposes(call: Call) -> bool:
+    attribute = getattr(getattr(call.function, "__self__", None), "__name__", "")
+    return call.name in ("t", "numpy_T", "mT") or attribute in ("T", "mT")
 
 
 def pair(value: int | list[int] | tuple[int, ...] | torch.Size) -> list[int]:

@@ -14,12 +14,10 @@ from torch.nn import functional as F
 
 from fedsim.attacks.labels import is_classifier
 from fedsim.attacks.subspace import Cut
-from fedsim.attacks.unmixing import DRIFT, Unmixed
+from fedsim.attacks.unmixing import DRIFT, SPARE_UNITS, Unmixed
 
 TOLERANCE = 3e-4
 """The largest estimated relative error of a certified sample. Exact is 1e-3, or 60 dB."""
-SPARE_UNITS = 8
-"""Off units beyond the r - 1 that any vector can be made to vanish on."""
 ISOLATION = 1e-2
 """How much better the delta must vanish than the next direction does."""
 

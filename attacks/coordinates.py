@@ -1,24 +1,63 @@
 """Gradient matching in the coordinates of a hull. The first layer then costs m·B² a step, not m·d·B."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedsim.attacks.labels import FreeDeltas, SoftLabels, count_labels, is_classifier
+from fedsim.attacks.evidence import Evidence
+from fedsim.attacks.labels import FreeDeltas, SoftLabels, count_labels, is_classifier, output_layer
+from fedsim.attacks.layers import Layer
+from fedsim.attacks.misfit import Term
 from fedsim.attacks.search import Deadline, Variable, anneal, minimise
 from fedsim.attacks.subspace import Cut, Hulls
 from fedsim.attacks.surrogates import Softness
 
-LR = 0.5
-"""Divided by the root of the batch size."""
-LABEL_LR = 0.01
+LR = 0.3
+"""Divided by the fourth root of the batch size."""
+LABEL_LR = 0.05
 DELTA_LR = 0.05
-MASK_WIDTH = (0.5, 0.03)
+MASK_WIDTH = (0.5, 0.015)
 """A hull has too few unknowns to fit the masks with artefacts, so here their soft derivative has full gain."""
+MASK_BLUR = 0.5
+SHRINKAGE = 0.22
+"""For each unit of misfit. Blurred masks would otherwise be sharpened by inflating the inputs."""
+MAX_LATER = 2
 
 
-def match_coordinates(cut: Cut, samples: int, steps: int, deadline: Deadline) -> Tensor:
-    """Cosine matching of the cut layer's gradient, half whitened, with soft masks and the later layers' hulls."""
+class Matched(NamedTuple):
+    coordinates: Tensor
+    deltas: Tensor
+    """What the head sends back for them."""
+    misfit: float
+
+
+class _Later:
+    """The cosine misfit of a later layer's gradient, with its weak directions raised on both sides."""
+
+    def __init__(self, evidence: Evidence, layer: Layer) -> None:
+        self.layer, spectrum = layer, evidence.spectrum(layer).leading(evidence.samples)
+        values = (spectrum.values / (0.3 * spectrum.values.median() + 1e-300)).clamp(min=1).float()
+        self._outputs = spectrum.left.float(), values**-0.25 - 1
+        self._inputs = spectrum.basis.T.float(), values**-0.5 - 1
+        gradient = F.normalize(layer.augmented(evidence.gradient).flatten(), dim=0, eps=1e-300).float()
+        gradient = gradient.view(len(spectrum.left), -1)
+        self._term = Term(_shrink(_shrink(gradient, *self._inputs).T, *self._outputs).T.contiguous(), None)
+
+    def __call__(self, deltas: Tensor, inputs: Tensor) -> Tensor:
+        inputs = F.pad(inputs, (0, 1), value=1.0) if self.layer.bias else inputs
+        inner, square = self._term.factored(_shrink(deltas, *self._outputs)[None], _shrink(inputs, *self._inputs)[None])
+        misfit: Tensor = 1 - inner[0] / (square[0] * self._term.square.float() + 1e-30).sqrt()
+        return misfit
+
+
+def _shrink(rows: Tensor, axes: Tensor, changes: Tensor) -> Tensor:
+    return torch.addmm(rows, rows @ axes * changes, axes.T)
+
+
+def match_coordinates(cut: Cut, samples: int, steps: int, deadline: Deadline) -> Matched:
+    """Cosine matching of the gradients of the cut layer and the next ones, half whitened, with blurred masks."""
     evidence, head = cut.evidence, cut.head(samples)
     turn, values, axes = (part.float() for part in torch.linalg.svd(cut.right))
     values = values / values.norm()
@@ -31,6 +70,9 @@ def match_coordinates(cut: Cut, samples: int, steps: int, deadline: Deadline) ->
         centre = last / last.dot(last)
         spread = spread - torch.outer(spread @ last, centre)
     hulls = Hulls(evidence, affine=cut.last is not None)
+    above = [x for x in evidence.linear_layers() if x.rows == 1 and x is not output_layer(evidence)]
+    above = above[above.index(cut.layer) + 1 :] if cut.layer in above and not evidence.intervals else []
+    later = [_Later(evidence, layer) for layer in above[:MAX_LATER]]
     raw = (0.1 * torch.randn(samples, cut.rank)).to(rows.device)
 
     with torch.no_grad():
@@ -41,19 +83,20 @@ def match_coordinates(cut: Cut, samples: int, steps: int, deadline: Deadline) ->
     else:
         labels = FreeDeltas(torch.randn(seen.outputs.shape).to(raw), DELTA_LR)
 
-    def objective(progress: float) -> tuple[Tensor, Tensor]:
+    def evaluate(progress: float) -> tuple[Tensor, Tensor, Tensor]:
         coordinates = centre + raw @ spread
         z = cut.preactivations(coordinates)
-        seen = head.forward(z, Softness(anneal(MASK_WIDTH, progress)))
-        (deltas,) = torch.autograd.grad(seen.outputs, z, labels.deltas(seen.outputs, 1), create_graph=True)
+        seen = head.forward(z, Softness(anneal(MASK_WIDTH, progress), blur=MASK_BLUR))
+        sites = [z, *(seen.preactivations[part.layer.weight] for part in later)]
+        deltas, *others = torch.autograd.grad(seen.outputs, sites, labels.deltas(seen.outputs, 1), create_graph=True)
         guess = ((deltas * rows).T @ (coordinates @ whiten)).flatten()
         misfit = 1 - guess @ target / guess.norm()
-        return misfit + hulls(seen, 1), misfit
+        loss = misfit + hulls(seen, 1) + SHRINKAGE * misfit.detach() * (coordinates / cut.size).square().sum() / samples
+        for part, slopes in zip(later, others, strict=True):
+            loss = loss + part(slopes.flatten(1), seen.inputs[part.layer.weight].flatten(1)) / len(later)
+        return loss, misfit, deltas
 
-    minimise(
-        objective,
-        [Variable(raw, LR / max(samples, 8) ** 0.5), *labels.variables, *cut.network.mask_variables()],
-        steps,
-        deadline,
-    )
-    return torch.addmm(centre, raw.detach(), spread).double()
+    variables = [Variable(raw, LR / max(samples, 8) ** 0.25), *labels.variables, *cut.network.mask_variables()]
+    minimise(lambda progress: evaluate(progress)[:2], variables, steps, deadline)
+    _, misfit, deltas = evaluate(1.0)
+    return Matched(torch.addmm(centre, raw.detach(), spread).double(), deltas.detach(), misfit.item())

@@ -8,29 +8,42 @@ from torch.nn import functional as F
 
 from fedsim.attacks.engine import Candidate
 from fedsim.attacks.evidence import Evidence
+from fedsim.attacks.frequencies import Waves
 from fedsim.attacks.labels import output_layer, read_labels
+from fedsim.attacks.layers import Layer
+from fedsim.attacks.network import Pass
 from fedsim.attacks.priors import Domain
 from fedsim.attacks.search import Deadline, Variable, anneal, minimise
 from fedsim.attacks.subspace import Cut
+from fedsim.attacks.surrogates import convolution_gradient
 
-LR = 0.4
-MOMENTUM = 0.7
-POOL_WIDTH = (1.5, 0.15)
-PRIOR = (0.3, 0.015)
+POOL_WIDTH = (0.7, 0.12)
+PRIOR = (0.06, 0.003)
+SPECTRAL_PRIOR = 3.0
+"""Beside total variation."""
+GRADIENT_WEIGHT = 0.1
+GRADIENT_FROM = 0.25
+"""The progress from which the last convolution's gradient is matched too. It shows which pixel won each pooling."""
+FEW_FEATURES = 0.25
+"""With fewer for each input value, many inputs fit. The mean of several searches is then nearer than any one."""
+AVERAGED = 2
 MAX_DEPTH = 4
 MIN_FEATURES = 1 / 8
 """Past `MAX_DEPTH` layers, or with fewer features than this for each input value, inversion loses to matching."""
 
 
-def lift(cut: Cut, coordinates: Tensor, steps: int, deadline: Deadline) -> Candidate:
+def lift(cut: Cut, coordinates: Tensor, steps: int, deadline: Deadline, *, exact: bool = False) -> Candidate:
     """The inputs whose features have these coordinates, with the labels that the last layer implies for them."""
     features = cut.features(coordinates).nan_to_num(0.0, 0.0, 0.0)
     cut.network.batch = 0  # no dropout below the cut
-    if scaling := _scaling(cut):
+    if scaling := cut.scaling:
         inputs = ((features - scaling[1]) / scaling[0]).view(-1, *cut.evidence.observation.space.shape)
     else:
         cut.evidence.notes.append(f"Inverted the layers under {cut.layer.weight} for each sample.")
-        inputs = _invert(cut, features, steps, deadline)
+        few = features.shape[1] < FEW_FEATURES * math.prod(cut.evidence.observation.space.shape)
+        below = _ConvolutionBelow.of(cut, coordinates) if exact else None
+        runs = deadline.among(range(AVERAGED if few else 1))
+        inputs = torch.stack([_invert(cut, features, below, steps, share) for _, share in runs]).mean(0)
     return Candidate(inputs, _labels(cut, coordinates.nan_to_num(0.0, 0.0, 0.0), deadline))
 
 
@@ -42,7 +55,7 @@ def _labels(cut: Cut, coordinates: Tensor, deadline: Deadline) -> Tensor:
     seen.inputs[cut.layer.weight] = cut.features(coordinates)
     if output_layer(cut.evidence):
         return read_labels(cut.evidence, seen)
-    implied = F.normalize(torch.linalg.pinv(coordinates.T) @ (cut.left @ cut.right).T / cut.rows, eps=1e-300).float()
+    implied = F.normalize(cut.deltas(coordinates), eps=1e-300).float()
     outputs = torch.randn(seen.outputs.shape).to(z)
 
     def objective(_: float) -> tuple[Tensor, Tensor]:
@@ -67,39 +80,58 @@ def is_invertible(cut: Cut) -> bool:
     """Whether the features are a fixed function of one input. Batch statistics and earlier dropout spoil that."""
     structure = cut.evidence.structure
     below = structure.layers[: structure.layers.index(cut.layer)]
-    return is_transparent(cut) or not (structure.batch_statistics or any(layer.kept < 1 for layer in below))
+    return bool(cut.scaling) or not (structure.batch_statistics or any(layer.kept < 1 for layer in below))
 
 
-def is_transparent(cut: Cut) -> bool:
-    """Whether the layer sees the model's inputs themselves, flattened and at most rescaled."""
-    return _scaling(cut) is not None
+class _ConvolutionBelow:
+    """The misfit of the last convolution's gradient. Exact features come with exact deltas, so no head is run."""
+
+    def __init__(self, cut: Cut, layer: Layer, coordinates: Tensor) -> None:
+        self.cut, self.layer, self.weight = cut, layer, cut.network.tensors[layer.weight]
+        assert layer.convolution
+        self.slopes = cut.deltas(coordinates).float() @ cut.network.tensors[cut.layer.weight]
+        with torch.no_grad():
+            probe = Domain(cut.evidence.observation.space, cut.evidence.device).typical(16)
+            maps = cut.network.features(probe, layer)
+        stride, padding, dilation, _ = layer.convolution
+        patches = F.unfold(maps, tuple(self.weight.shape[2:]), tuple(dilation), tuple(padding), tuple(stride))
+        energies, axes = torch.linalg.eigh((patches @ patches.mT).mean(0))
+        self.whiten = axes * (energies / energies[-1] + 3e-4).rsqrt()
+        self.target = cut.evidence.gradient[layer.weight].float().flatten(1) @ self.whiten
+
+    @classmethod
+    def of(cls, cut: Cut, coordinates: Tensor) -> "_ConvolutionBelow | None":
+        layers = cut.evidence.structure.layers
+        layer = layers[max(0, layers.index(cut.layer) - 1)]
+        plain = layer.convolution and layer.convolution[3] == 1 and not layer.patches and cut.layer.kept == 1
+        small = cut.evidence.gradient[layer.weight][0].numel() <= 2500
+        return cls(cut, layer, coordinates) if plain and small and cut.evidence.one_step else None
+
+    def __call__(self, seen: Pass) -> Tensor:
+        assert self.layer.convolution
+        features, z = seen.inputs[self.cut.layer.weight], seen.preactivations[self.layer.weight]
+        (deltas,) = torch.autograd.grad(features, z, self.slopes.view(features.shape), create_graph=True)
+        guess = convolution_gradient(seen.inputs[self.layer.weight], deltas, self.weight, self.layer.convolution)
+        share: Tensor = (guess.flatten(1) @ self.whiten - self.target).square().sum() / self.target.square().sum()
+        return share
 
 
-def _scaling(cut: Cut) -> tuple[Tensor, Tensor] | None:
-    shape = cut.evidence.observation.space.shape
-    probe = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0)).to(cut.evidence.device)
-    probe[0], probe[1] = 0.0, 1.0
-    with torch.no_grad():
-        zero, one, other = cut.network.features(probe, cut.layer).flatten(1)
-    if cut.layer.kept < 1 or len(zero) != math.prod(shape) or (one == zero).any():
-        return None
-    return (one - zero, zero) if torch.allclose(probe[2].flatten() * (one - zero) + zero, other, atol=1e-4) else None
-
-
-def _invert(cut: Cut, features: Tensor, steps: int, deadline: Deadline) -> Tensor:
+def _invert(cut: Cut, features: Tensor, below: _ConvolutionBelow | None, steps: int, deadline: Deadline) -> Tensor:
     """Max-pooling is exact forward and soft backward, so that every pixel of a window learns something."""
     domain = Domain(cut.evidence.observation.space, cut.evidence.device)
-    inputs, features = domain.start(len(features), 0.02), features * cut.layer.kept
+    waves, features = Waves(domain, domain.start(len(features), 0.02)), features * cut.layer.kept
     # After dropout a zero says nothing about the input.
     known = features.abs() > 1e-4 * features.abs().mean() if cut.layer.kept < 1 else torch.ones_like(features)
     with torch.no_grad():
-        blank = cut.network.features(inputs, cut.layer).flatten(1)
+        blank = cut.network.features(waves.inputs(), cut.layer).flatten(1)
     unit = (features - (features.mean(0) if len(features) >= 4 else blank)).square().sum(1).median() + 1e-20
 
     def objective(progress: float) -> tuple[Tensor, Tensor]:
-        guess = cut.network.features(inputs, cut.layer, pooling=anneal(POOL_WIDTH, progress)).flatten(1)
-        misfit = ((guess - features) * known).square().sum(1).mean() / unit
-        return misfit + anneal(PRIOR, progress) * domain.roughness(inputs, 1), misfit
+        inputs = waves.inputs()
+        seen = cut.network.until(inputs, cut.layer, pooling=anneal(POOL_WIDTH, progress))
+        misfit = ((seen.inputs[cut.layer.weight].flatten(1) - features) * known).square().sum(1).mean() / unit
+        loss = misfit + anneal(PRIOR, progress) * (domain.roughness(inputs, 1) + SPECTRAL_PRIOR * waves.surprise())
+        return loss + GRADIENT_WEIGHT * below(seen) if below and progress > GRADIENT_FROM else loss, misfit
 
-    minimise(objective, [Variable(inputs, LR, domain.project, momentum=MOMENTUM)], steps, deadline)
-    return inputs.detach()
+    minimise(objective, [waves.variable], steps, deadline)
+    return waves.inputs().detach()

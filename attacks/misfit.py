@@ -21,7 +21,7 @@ _IMPUTE_EVERY = 4
 
 
 @dataclass
-class _Term:
+class Term:
     """One block of the observed gradient."""
 
     target: Tensor
@@ -97,14 +97,14 @@ class Misfit:
         intervals = evidence.intervals if masked else None
         sources = [evidence.gradient, *([intervals.low, intervals.high] if intervals else [])]
         gradient, *bounds = ({key: (value / self.unit).float() for key, value in s.items()} for s in sources)
-        self.terms: list[_Term] = []
+        self.terms: list[Term] = []
         for layer in evidence.structure.layers:
             limits = [layer.augmented(side) for side in bounds]
             self.terms.append(
-                _Term(layer.augmented(gradient), (limits[0], limits[1]) if limits else None, self._factors(layer))
+                Term(layer.augmented(gradient), (limits[0], limits[1]) if limits else None, self._factors(layer))
             )
         for key in evidence.structure.others:
-            self.terms.append(_Term(gradient[key], (bounds[0][key], bounds[1][key]) if bounds else None))
+            self.terms.append(Term(gradient[key], (bounds[0][key], bounds[1][key]) if bounds else None))
         self.scale = 1.0
         """By how much the guess's gradient must be multiplied to fit, as last measured."""
         self._calls = 0

@@ -1,5 +1,6 @@
 """The client's model as the attacker runs it: with each layer's inputs and outputs in view."""
 
+import contextlib
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -74,14 +75,15 @@ class Network:
     def mask_variables(self) -> list[Variable]:
         return [Variable(mask, 0.05, lambda value: value.clamp_(0, 1)) for mask in self.masks]
 
-    def features(self, inputs: Tensor, layer: Layer, pooling: float = 0.0) -> Tensor:
-        """The inputs of `layer`, without running what follows. Max-pooling has a derivative `pooling` wide."""
+    def until(self, inputs: Tensor, layer: Layer, pooling: float = 0.0) -> Pass:
+        """A pass that ends with the inputs of `layer`. Max-pooling has a derivative `pooling` wide."""
         run = _Run(self, pooling=pooling, stop=layer)
-        try:
+        with contextlib.suppress(_Reached):
             intercept(self.model, inputs.clone(), run)
-        except _Reached as reached:
-            return reached.inputs
-        raise ValueError(f"the model never used {layer.weight}")
+        return run.seen
+
+    def features(self, inputs: Tensor, layer: Layer) -> Tensor:
+        return self.until(inputs, layer).inputs[layer.weight]
 
 
 class Head:
@@ -177,13 +179,13 @@ class _Run:
 
     def _layer(self, call: Call, layer: Layer) -> Tensor:
         inputs, given = call.input, call.arguments()
-        if layer is self.stop:
-            raise _Reached(inputs)
         if layer.convolution:  # channels last: pooling is ten times quicker so
             inputs = (
                 layer.patches.gather(inputs) if layer.patches else inputs.contiguous(memory_format=torch.channels_last)
             )
         self.seen.inputs[layer.weight] = inputs
+        if layer is self.stop:
+            raise _Reached(call.input)
         if layer.is_linear:
             outputs = self.network._matrices[layer].apply(inputs, given["bias"])
         else:

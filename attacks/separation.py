@@ -9,22 +9,23 @@ from fedsim.attacks.certificate import certify
 from fedsim.attacks.coordinates import match_coordinates
 from fedsim.attacks.engine import Candidate, Recipe, match
 from fedsim.attacks.evidence import Evidence
-from fedsim.attacks.inversion import is_buried, is_invertible, is_transparent, lift
+from fedsim.attacks.inversion import is_buried, is_invertible, lift
 from fedsim.attacks.labels import output_layer
 from fedsim.attacks.search import Deadline
 from fedsim.attacks.subspace import Cut, find_cut
-from fedsim.attacks.unmixing import Unmixed, Unmixer
+from fedsim.attacks.unmixing import SOLVED, Unmixed, Unmixer
 from fedsim.core.errors import AttackError
 
-SOLVED = 3e-3
-"""A sample with a smaller error is taken as found."""
 CROWDED = 0.22
 """Beyond this many samples a live unit, unmixing from a random start finds nothing, and matching must lead."""
-HOPELESS = 0.55
-"""Beyond this many, a sample leaves too few units off to be pinned down."""
+HOPELESS = 0.7
+"""Beyond this many, even matching in the hull finds nothing that plain matching would not."""
 PATIENCE = 4
 """Repairs in a row that may fail to improve the result."""
-MAX_REPAIRS = 16
+MAX_REPAIRS = 12
+MAX_POLISHES = 4
+NEARLY = 0.08
+"""With an exact hull and a smaller error, matching the inputs themselves could only blur the result."""
 DOUBT_PER_ERROR = 0.3
 """How boldly matching goes on from a rough separation. A near-exact one must barely be touched."""
 
@@ -46,14 +47,15 @@ def find_samples(
         raise AttackError(f"{cut.layer.weight} is too small to keep {evidence.samples} samples apart")
     if cut.layer is output_layer(evidence) and evidence.samples > 1:  # no activation follows to unmix by
         return match_in_hull(rounds, cut, recipe, deadline)
-    transparent, invertible, clean = is_transparent(cut), is_invertible(cut), cut.spectrum.clean
+    transparent, invertible, clean = bool(cut.scaling), is_invertible(cut), cut.spectrum.clean
     unmixed = method(cut, deadline.share(0.9 if transparent and clean else 0.4))
     solved = int((unmixed.errors < SOLVED).sum()) if clean else 0
     outcome = f" and separated {solved} of {cut.rank} samples" if clean else ", which is known only roughly"
     evidence.notes.append(f"Searched the {cut.name}{outcome}.")
-    enough = cut.rank * (0.75 if cut.rank >= 0.9 * evidence.samples else 1)
-    settled = invertible and cut.last is not None and solved >= enough
-    found = lift(cut, unmixed.coordinates, recipe.steps, deadline.share(0.95 if settled else 0.3))
+    whole = cut.rank >= 0.9 * evidence.samples
+    exact = invertible and cut.last is not None and solved >= cut.rank * (0.75 if whole else 1)
+    settled = exact or (invertible and cut.last is not None and clean and whole and unmixed.error < NEARLY)
+    found = lift(cut, unmixed.coordinates, recipe.steps, deadline.share(0.95 if settled else 0.3), exact=exact)
     if settled:
         certified = certify(cut, unmixed) if transparent else None
         if certified is not None and certified.any():
@@ -64,7 +66,7 @@ def find_samples(
     if cut.last is None:  # the samples' lengths are still unknown, and only real labels pin them down
         doubt, recipe = 0.5, dataclasses.replace(recipe, labels="joint", hull=None)
     second = transparent and not evidence.intervals and not solved  # under heavy noise, matching finds more
-    refined = _refine(rounds, found, doubt, recipe, deadline.share(0.4 if second else 1))
+    refined = refine(rounds, found, doubt, recipe, deadline.share(0.4 if second else 1))
     if not second:
         return refined
     return min(refined, match_in_hull(rounds, cut, recipe, deadline), key=lambda candidate: candidate.cost)
@@ -73,12 +75,12 @@ def find_samples(
 def match_in_hull(rounds: list[Evidence], cut: Cut, recipe: Recipe, deadline: Deadline) -> Candidate:
     """Without unmixing: match the hull's coordinates, then the inputs."""
     rounds[0].notes.append(f"Matched coordinates in the {cut.name}.")
-    coordinates = match_coordinates(cut, recipe.samples or rounds[0].samples, recipe.steps, deadline.share(0.4))
+    coordinates = match_coordinates(cut, recipe.samples or rounds[0].samples, recipe.steps, deadline.share(0.4))[0]
     found = lift(cut, coordinates, recipe.steps, deadline.share(0.5))
-    return _refine(rounds, found, 0.1 if not cut.spectrum.clean else 0.3, recipe, deadline)
+    return refine(rounds, found, 0.1 if not cut.spectrum.clean else 0.3, recipe, deadline)
 
 
-def _refine(rounds: list[Evidence], start: Candidate, doubt: float, recipe: Recipe, deadline: Deadline) -> Candidate:
+def refine(rounds: list[Evidence], start: Candidate, doubt: float, recipe: Recipe, deadline: Deadline) -> Candidate:
     shorter = dataclasses.replace(recipe, steps=max(1, recipe.steps // 2))
     return match(rounds, shorter, deadline, dataclasses.replace(start, doubt=doubt))
 
@@ -86,31 +88,37 @@ def _refine(rounds: list[Evidence], start: Candidate, doubt: float, recipe: Reci
 def separate(cut: Cut, deadline: Deadline) -> Unmixed:
     """One search from a random start."""
     unmixer = Unmixer(cut)
-    return _finish(unmixer, _from_scratch(unmixer, deadline.share(0.7), by_matching=_crowded(unmixer)), deadline)
+    return min(_from_scratch(unmixer, deadline, by_matching=_crowded(unmixer)), key=_error)
 
 
 def separate_and_repair(cut: Cut, deadline: Deadline) -> Unmixed:
     """Search, then hold the good samples fixed and search again for the rest, for as long as that helps."""
     unmixer = Unmixer(cut)
-    best = _finish(unmixer, _from_scratch(unmixer, deadline.share(0.5), by_matching=_crowded(unmixer)), deadline)
+    best, *matched = _from_scratch(unmixer, deadline.share(0.8), by_matching=_crowded(unmixer))
     failures = 0
     for attempt in range(MAX_REPAIRS if cut.spectrum.clean else 1):
         good = best.errors < SOLVED
-        patience = 1 if cut.rank > 128 and not good.any() else PATIENCE  # a fresh start then takes a minute
+        patience = 0 if cut.rank > 128 and not good.any() else PATIENCE  # a fresh start would only fail again, slowly
         if good.all() or failures >= patience or not deadline.left:
             break
         if cut.spectrum.clean and not good.any() and attempt % 2 == 0:  # start afresh, the other way first
-            fresh = _from_scratch(unmixer, deadline.share(0.5), by_matching=_crowded(unmixer) == (attempt % 4 == 2))
+            by_matching = _crowded(unmixer) == (attempt % 4 == 2)
+            fresh, *others = _from_scratch(unmixer, deadline.share(0.6), by_matching=by_matching)
+            matched += others
         else:
             keep = good if good.sum() >= cut.rank / 2 else best.errors <= best.errors.median()
             released = torch.rand(cut.rank) < 0.1 * failures  # a wrong sample may be hiding among the good
             keep = keep & ~released.to(keep.device)
             start = torch.where(keep, best.mixing.float(), unmixer.random())
             fresh = unmixer.separate(start, _steps(cut), deadline.share(0.5), agreement=failures % 2 == 1, frozen=keep)
-        fresh = _finish(unmixer, fresh, deadline)
+            fresh = _finish(unmixer, fresh, deadline)
         failures = 0 if fresh.error < 0.9 * best.error else failures + 1
-        best = min(best, fresh, key=lambda result: result.error)
-    return best
+        best = min(best, fresh, key=_error)
+    return min([best, *matched], key=_error)
+
+
+def _error(result: Unmixed) -> float:
+    return result.error
 
 
 def _crowded(unmixer: Unmixer) -> bool:
@@ -121,12 +129,14 @@ def _steps(cut: Cut) -> int:
     return 1 if cut.rank == 1 else min(200 + 8 * cut.rank, 1000)
 
 
-def _from_scratch(unmixer: Unmixer, deadline: Deadline, *, by_matching: bool) -> Unmixed:
+def _from_scratch(unmixer: Unmixer, deadline: Deadline, *, by_matching: bool) -> list[Unmixed]:
+    """The separation, and then what matching found on the way there, which near the layer's capacity is better."""
     cut = unmixer.cut
     if not by_matching or cut.rank == 1:
-        return unmixer.separate(unmixer.random(), _steps(cut), deadline)
-    start = unmixer.mixing_of(match_coordinates(cut, cut.rank, 400 + 10 * cut.rank, deadline.share(0.8)))
-    return unmixer.separate(start, _steps(cut) // 2, deadline, warm=True)
+        return [_finish(unmixer, unmixer.separate(unmixer.random(), _steps(cut), deadline.share(0.7)), deadline)]
+    matched = unmixer.adopt(match_coordinates(cut, cut.rank, 400 + 3 * cut.rank, deadline.share(0.7)))
+    rough = unmixer.separate(matched.mixing, _steps(cut) // 2, deadline.share(0.6), warm=True)
+    return [_finish(unmixer, rough, deadline), *([matched] if cut.spectrum.clean else [])]
 
 
 def _finish(unmixer: Unmixer, rough: Unmixed, deadline: Deadline) -> Unmixed:
@@ -134,8 +144,11 @@ def _finish(unmixer: Unmixer, rough: Unmixed, deadline: Deadline) -> Unmixed:
     cut = unmixer.cut
     if not cut.spectrum.clean or cut.rank == 1:
         return rough
-    if cut.gate and cut.gate.sharp:
+    if not (cut.gate and cut.gate.sharp):
+        return min(rough, unmixer.align(unmixer.refine(rough, 400, deadline.share(0.8)), deadline), key=_error)
+    for _ in range(MAX_POLISHES):  # each renews the masks
         fine = unmixer.polish(rough, deadline)
-    else:
-        fine = unmixer.align(unmixer.refine(rough, 400, deadline.share(0.8)), deadline)
-    return min(rough, fine, key=lambda result: result.error)
+        if fine.error > rough.error / 2 or (fine.errors < SOLVED).all():
+            return min(rough, fine, key=_error)
+        rough = fine
+    return rough

@@ -94,6 +94,8 @@ class Cut:
     """A typical length of the layer's input."""
     spectrum: Spectrum
     gate: Gate | None
+    scaling: tuple[Tensor, Tensor] | None
+    """Where the layer sees the model's inputs themselves, flattened: the factor and the shift that they get."""
 
     @property
     def rank(self) -> int:
@@ -124,6 +126,11 @@ class Cut:
     def features(self, coordinates: Tensor) -> Tensor:
         inputs = coordinates.double() @ self.basis
         return (inputs if self.last is None else inputs[:, :-1]).float()
+
+    def deltas(self, coordinates: Tensor) -> Tensor:
+        """Those that go with these coordinates in the layer's gradient."""
+        deltas: Tensor = torch.linalg.pinv(coordinates.double().T) @ (self.left @ self.right).T / self.rows
+        return deltas
 
     def coordinates(self, features: Tensor) -> Tensor:
         features = features if self.last is None else F.pad(features, (0, 1), value=1.0)
@@ -173,7 +180,17 @@ def find_cut(evidence: Evidence, deadline: Deadline, *, affine: bool) -> Cut:
         size=features.norm(dim=1).mean().item(),
         spectrum=spectrum,
         gate=gate,
+        scaling=_scaling(network, layer, probe),
     )
+
+
+def _scaling(network: Network, layer: Layer, probe: Tensor) -> tuple[Tensor, Tensor] | None:
+    probe = torch.stack([torch.zeros_like(probe[0]), torch.ones_like(probe[0]), probe[0] - probe[1] / 3])
+    with torch.no_grad():
+        zero, one, other = network.features(probe, layer).flatten(1)
+    if layer.kept < 1 or len(zero) != probe[0].numel() or (one == zero).any():
+        return None
+    return (one - zero, zero) if torch.allclose(probe[2].flatten() * (one - zero) + zero, other, atol=1e-4) else None
 
 
 def _balance(spectrum: Spectrum, boost: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:

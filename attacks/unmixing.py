@@ -12,9 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedsim.attacks.coordinates import Matched
 from fedsim.attacks.search import Deadline, Variable, minimise
 from fedsim.attacks.subspace import Cut
 
+SOLVED = 3e-3
+"""A sample with a smaller error is taken as found."""
+ERROR_PER_MISFIT = 2.0
+"""Puts matching's misfit on the scale of `Unmixed.errors`, so that equal figures mean about equal pictures."""
 DRIFT = 0.05
 """Over several local steps, the share of a sample's off units that may have been on at some step."""
 LR = 0.07
@@ -24,6 +29,12 @@ OFF_WIDTH = 0.15
 """How gradually a unit counts as off at first, in standard deviations of its margin."""
 OFF_CAUTION = 0.7
 """In widths: a unit near its threshold is more likely taken for on, since calling an on unit off does the harm."""
+POLISH_STEPS = 14
+POLISH_WIDTH = 0.05
+VANISHING = 1e-3
+"""Of a delta's typical entry."""
+SPARE_UNITS = 8
+"""Off units beyond the r - 1 that any vector can be made to vanish on."""
 MAX_ALIGNED = 128
 """Model outputs. Each costs a backward pass."""
 SPREAD = (0.45, 0.05)
@@ -57,8 +68,11 @@ class Unmixer:
         mixing: Tensor = torch.linalg.qr(torch.randn(self.cut.rank, self.cut.rank))[0]
         return mixing.to(self.left.device)
 
-    def mixing_of(self, coordinates: Tensor) -> Tensor:
-        return F.normalize(torch.linalg.pinv(coordinates.double().T) @ self.cut.right.T, eps=1e-300).T.float()
+    def adopt(self, matched: Matched) -> Unmixed:
+        """Matching's inputs with its deltas. Each is far better than what the other would imply through the mixing."""
+        mixing = F.normalize(self.cut.left.T @ (matched.deltas * self.cut.rows).T, dim=0, eps=1e-300)
+        errors = mixing.new_full((len(mixing),), max(ERROR_PER_MISFIT * matched.misfit, 2 * SOLVED))
+        return Unmixed(mixing, matched.coordinates, errors)
 
     def separate(
         self,
@@ -134,20 +148,31 @@ class Unmixer:
     def polish(self, start: Unmixed, deadline: Deadline) -> Unmixed:
         """With the masks nearly right, each delta is the null vector of the rows where it is off.
 
-        Reweighted inverse iteration finds it to rounding, and forgives the few units whose mask is wrong.
+        Reweighted inverse iteration finds it to rounding, and forgives the few units whose mask is wrong. A sample that
+        leaves fewer units off than there are samples has many null vectors, so its column is aligned instead.
         """
         left, mixing = self.cut.left * math.sqrt(self.units), start.mixing.double()
-        for step in range(14):
+        margins = self._margins(start.coordinates)
+        for step in range(POLISH_STEPS):
             if not deadline.left:
                 break
-            off = self._margins(self._coordinates(mixing)) < 0
-            weights = (off + 0.02 * 0.6**step) / ((left @ mixing).T.abs() + 0.05 * 0.4**step) ** 1.5
+            off = torch.sigmoid((-margins / (POLISH_WIDTH * 0.8**step) - 1).clamp(-15, 15)) + 0.02 * 0.6**step
+            weights = off / ((left @ mixing).T.abs() + 0.05 * 0.4**step) ** 1.5
             normal = torch.stack([(left.T * row) @ left for row in weights])
             mixing = F.normalize(torch.linalg.solve_ex(normal, mixing.T)[0]).T
-        return self.assess(mixing, start.output_deltas)
+        vanishing = ((left[self.cut.live] @ mixing).abs() < VANISHING).sum(0)
+        overlaps = (mixing.T @ mixing).abs().fill_diagonal_(0)
+        moved = (mixing * start.mixing).sum(0).abs()
+        strayed = ((overlaps > 0.999) & (moved[:, None] <= moved)).any(1)  # onto another column's sample
+        loose = strayed | (vanishing < self.cut.rank + SPARE_UNITS)
+        polished = self.assess(mixing, start.output_deltas)
+        if not loose.any():
+            return polished
+        mended = self.align(self.assess(torch.where(loose, start.mixing, mixing), None), deadline, only=loose)
+        return min(polished, mended, key=lambda found: found.error)
 
-    def align(self, start: Unmixed, deadline: Deadline) -> Unmixed:
-        """The exact step for other activations. The head can return only a few deltas for an input: the span of
+    def align(self, start: Unmixed, deadline: Deadline, only: Tensor | None = None) -> Unmixed:
+        """The exact step for any activation. The head can return only a few deltas for an input: the span of
         its Jacobian. The true one is where that span meets the gradient's column space.
         """
         result, outputs = start, math.prod(self.cut.evidence.structure.outputs)
@@ -160,7 +185,8 @@ class Unmixer:
             spans, triangles = torch.linalg.qr(jacobians.double().nan_to_num() * self.cut.rows[:, None])
             columns, _, within = torch.linalg.svd(self.cut.left.T @ spans, full_matrices=False)
             slopes = (torch.linalg.pinv(triangles) @ within[:, 0, :, None])[:, :, 0]
-            result = self.assess(columns[:, :, 0].T, F.normalize(slopes).float())
+            mixing = columns[:, :, 0].T if only is None else torch.where(only, columns[:, :, 0].T, result.mixing)
+            result = self.assess(mixing, F.normalize(slopes).float())
             start = min(start, result, key=lambda found: found.error)
         return start
 

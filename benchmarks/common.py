@@ -33,6 +33,8 @@ MODELS = {
     "cnn": ("cnn", {}),
     "lenet": ("lenet", {}),
     "resnet18": ("torchvision:resnet18", {}),
+    "resnet18-groupnorm": ("torchvision:resnet18", {"norm_layer": functools.partial(torch.nn.GroupNorm, 32)}),
+    **{f"mlp{width}": ("mlp", {"hidden": [width] * 2}) for width in (128, 256)},
     **{f"mlp-depth{depth}": ("mlp", {"hidden": [512] * depth}) for depth in (1, 2, 4, 8)},
 }
 

@@ -33,7 +33,11 @@ def attack(observation, inputs, labels, *, steps, tv, seed=0):
     return Outcome(psnr(result["data"], inputs).mean().item(), 0.0, 1.0, seconds)
 
 
-def step_seconds(observation, inputs, labels):
-    attack(observation, inputs, labels, steps=3, tv=0.01)  # warms up
-    brief, longer = (attack(observation, inputs, labels, steps=steps, tv=0.01).seconds for steps in (10, 50))
-    return (longer - brief) / 40
+def step_seconds(observation, inputs, labels, clock=time.perf_counter):
+    def seconds(steps):
+        start = clock()
+        attack(observation, inputs, labels, steps=steps, tv=0.01)
+        return clock() - start
+
+    seconds(3)  # warms up
+    return (seconds(50) - seconds(10)) / 40
