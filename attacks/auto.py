@@ -11,6 +11,7 @@ from fedsim.attacks.labels import is_classifier
 from fedsim.attacks.search import Deadline
 from fedsim.core.errors import AttackError
 
+OVERFULL_SAMPLES = 128
 MAX_UNROLLED = 4
 """Local steps that are worth replaying. Each costs as much as a whole search at the midpoint, or more."""
 
@@ -18,6 +19,7 @@ MAX_UNROLLED = 4
 class Auto(BuiltinAttack):
     def search(self, rounds: list[Evidence], deadline: Deadline) -> Candidate:
         evidence, recipe = rounds[0], Recipe(steps=self.budget(rounds))
+        recipe = dataclasses.replace(recipe, samples=OVERFULL_SAMPLES) if evidence.overfull else recipe
         notes, found = evidence.notes, {}
         if evidence.samples == 1 and any(layer.convolution for layer in evidence.structure.layers):
             try:

@@ -76,4 +76,5 @@ class BuiltinAttack(ABC):
         calls = len(structure.layers) + len(structure.others) + 4
         a_step = len(rounds) * (1e-3 * calls + 2e-10 * structure.cost * (rounds[0].samples + 4))
         default = min(max(int(NOMINAL_SECONDS / a_step), MIN_STEPS), MAX_STEPS)
+        default = MIN_STEPS if rounds[0].overfull else default
         return self.steps or default * (10 if self.seconds else 1)

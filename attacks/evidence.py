@@ -46,6 +46,11 @@ class Evidence:
         return protocol.sends == "gradient" or protocol.steps == 1
 
     @property
+    def overfull(self) -> bool:
+        """Whether more samples are behind the update than are searched for. Then only a partial leak can be found."""
+        return (self.observation.protocol.samples or 0) > MAX_SAMPLES
+
+    @property
     def device(self) -> torch.device:
         return next(iter(self.gradient.values())).device
 
@@ -93,7 +98,7 @@ def examine(observation: Observation, device: torch.device) -> Evidence:
         observation=observation,
         model=model,
         gradient=sent,
-        scaled=protocol.defenses is not None and set(defenses) <= {"prune", "noise"},
+        scaled=protocol.defenses is not None and set(defenses) <= {"prune", "noise", "quantise", "withhold"},
         buffers={key: value.float() for key, value in update.items() if key not in parameters and value.any()},
         intervals=intervals,
         structure=structure,
@@ -221,7 +226,7 @@ def _count_samples(evidence: Evidence) -> int:
     observation = evidence.observation
     if known := observation.protocol.samples or (observation.labels is not None and len(observation.labels)):
         if known > MAX_SAMPLES:
-            evidence.notes.append(f"Searched for {MAX_SAMPLES} of the {known} samples behind the update.")
+            evidence.notes.append(f"Searched for at most {MAX_SAMPLES} of the {known} samples behind the update.")
         return min(known, MAX_SAMPLES)
     linear = evidence.linear_layers()
     convolutions = [layer for layer in linear if layer.convolution]

@@ -1,6 +1,7 @@
 """What a client computes in one round."""
 
 import math
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -28,10 +29,21 @@ def plan_batches(rows: int, settings: Federation, seed: int, server_round: int) 
     return [*first, *(batch for _ in range(1, math.ceil(steps / len(first))) for batch in epoch())][:steps]
 
 
+Backward = Callable[[Tensor, Tensor], None]
+"""From a batch's inputs and labels to the parameters' ``grad``."""
+
+
 def local_update(
-    model: nn.Module, weights: Tensors, batches: list[tuple[Tensor, Tensor]], settings: Federation
+    model: nn.Module,
+    weights: Tensors,
+    batches: Iterable[tuple[Tensor, Tensor]],
+    settings: Federation,
+    private: Backward | None = None,
 ) -> Tensors:
-    """The gradient (FedSGD) or the change of the weights (FedAvg), and in both cases the change of the buffers."""
+    """The gradient (FedSGD) or the change of the weights (FedAvg), and the change of the buffers.
+
+    With a `private` gradient the buffers are not sent, since no accountant covers them.
+    """
     model.load_state_dict(weights)
     optimizer = None
     if settings.algorithm == "fedavg":
@@ -40,11 +52,14 @@ def local_update(
         )
     for inputs, labels in batches:
         model.zero_grad()
-        cross_entropy(model(inputs), labels).backward()
+        if private:
+            private(inputs, labels)
+        else:
+            cross_entropy(model(inputs), labels).backward()
         if optimizer:
             optimizer.step()
     state = floating(model.state_dict())
-    update = {key: state[key] - weights[key] for key, _ in model.named_buffers() if key in state}
+    update = {key: state[key] - weights[key] for key, _ in model.named_buffers() if key in state and not private}
     for key, parameter in model.named_parameters():
         if parameter.grad is not None:
             update[key] = state[key] - weights[key] if optimizer else parameter.grad

@@ -1,18 +1,27 @@
 """Defenses change an update before it is sent, or before the server releases a model."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from fedsim.config import Component, Policy
+from fedsim.core.errors import InputError
 from fedsim.core.plugins import anchor, create
 from fedsim.core.tensors import Tensors
 from fedsim.defenses.clip import Clip
 from fedsim.defenses.noise import Noise
 from fedsim.defenses.prune import Prune
+from fedsim.defenses.quantise import Quantise
+from fedsim.defenses.withhold import Withhold
 
-BUILTINS = {"clip": Clip, "noise": Noise, "prune": Prune}
+__all__ = [
+    "Clip", "Defense", "Defenses", "Noise", "Prune", "Quantise", "Withhold", "build_defenses", "defend", "describe",
+    "encoded_size",
+]  # fmt: skip
+
+BUILTINS: dict[str, Any] = {"clip": Clip, "noise": Noise, "prune": Prune, "quantise": Quantise, "withhold": Withhold}
 
 
 class Defense(Protocol):
@@ -30,21 +39,56 @@ class Defenses:
     server_mean: Sequence[Defense] = ()
     """The rest of the server's. They act on the weighted mean."""
 
+    @property
+    def central(self) -> bool:
+        return any(isinstance(defense, Noise) for defense in self.server_mean)
 
-def build_defenses(policy: Policy, folder: Path) -> Defenses:
-    """Build a policy's defenses, and scale each noise by the last clip before it, on either side."""
+    @property
+    def shared(self) -> bool:
+        return any(map(_is_shared, self.client))
+
+
+def build_defenses(policy: Policy, folder: Path, *, clients: int = 1, entropy: bool = False) -> Defenses:
+    """Build a policy's defenses, and scale each noise by the last clip before it, on either side.
+
+    Shared noise is split among the `clients` of a round.
+    """
     chain: list[Defense] = []
     bound = 1.0
     for component in (*policy.client, *policy.server):
         defense = _build(component, folder)
         if isinstance(defense, Clip):
             bound = defense.max_norm
-        elif isinstance(defense, Noise) and defense.scale is None:
-            defense = dataclasses.replace(defense, scale=bound)
+        elif isinstance(defense, Noise):
+            multiplier = defense.multiplier / math.sqrt(clients if defense.shared else 1)
+            defense = dataclasses.replace(
+                defense, multiplier=multiplier, scale=defense.scale or bound, entropy=entropy or defense.entropy
+            )
         chain.append(defense)
     client, server = chain[: len(policy.client)], chain[len(policy.client) :]
     cut = max((index + 1 for index, defense in enumerate(server) if isinstance(defense, Clip)), default=0)
-    return Defenses(client, server[:cut], server[cut:])
+    defenses = Defenses(client, server[:cut], server[cut:])
+    if reason := _senseless(defenses, secure=policy.secure_aggregation is not None):
+        raise InputError(reason)
+    return defenses
+
+
+def _senseless(defenses: Defenses, *, secure: bool) -> str | None:
+    if secure and defenses.server_each:
+        return "under secure aggregation the server sees no single update, so it cannot clip one. Clip on the client."
+    if any(map(_is_shared, (*defenses.server_each, *defenses.server_mean))):
+        return "shared noise is added by the clients. Move it to the client's list."
+    if defenses.shared and not secure:
+        return "shared noise needs secure_aggregation, or the server sees each update with just a part of the noise."
+    if defenses.shared and not _is_shared([d for d in defenses.client if not isinstance(d, Withhold)][-1]):
+        return "shared noise must come last on the client, or the parts no longer add up to Gaussian noise."
+    if any(isinstance(defense, Prune) and defense.error_feedback for defense in defenses.server_each):
+        return "error feedback before the server's clip would carry one client's update into the next client's."
+    return None
+
+
+def _is_shared(defense: Defense) -> bool:
+    return isinstance(defense, Noise) and defense.shared
 
 
 def defend(update: Tensors, defenses: Sequence[Defense], *, share: float = 1.0) -> Tensors:
@@ -64,8 +108,28 @@ def describe(defense: Defense) -> dict[str, object]:
     """What the server may know of a defense: its name and, for a built-in one, its settings."""
     for name, kind in BUILTINS.items():
         if type(defense) is kind:
-            return {"name": name, **vars(defense)}
+            return {"name": name} | {
+                f.name: getattr(defense, f.name) for f in dataclasses.fields(BUILTINS[name]) if f.repr
+            }
     return {"name": type(defense).__name__}
+
+
+def encoded_size(update: Tensors, defenses: Sequence[Defense]) -> int:
+    """The bytes that `update` needs after `defenses`. Pruned entries are placed by a bitmap or by 32-bit indices."""
+    bits, sparse = 32, False
+    for defense in defenses:
+        if isinstance(defense, Quantise):
+            bits = defense.bits
+        elif isinstance(defense, Prune):
+            bits, sparse = 32 if defense.error_feedback else bits, True
+        elif not isinstance(defense, Clip | Withhold):
+            bits, sparse = 32, False
+    total = 0
+    for value in update.values():
+        entries = value.numel()
+        kept = int(value.count_nonzero()) if sparse else entries
+        total += math.ceil(min(entries * bits, kept * bits + min(entries, 32 * kept)) / 8) + 4 * (bits < 32)
+    return total
 
 
 def _build(component: Component, folder: Path) -> Defense:

@@ -1,8 +1,13 @@
 """Gaussian noise."""
 
+import os
+from dataclasses import field
+
+import numpy as np
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from pydantic.dataclasses import dataclass
+from torch import Tensor
 
 from fedsim.core.plugins import SETTINGS
 from fedsim.core.tensors import Tensors, floating
@@ -17,7 +22,23 @@ class Noise:
 
     multiplier: NonNegativeFloat
     scale: PositiveFloat | None = None
+    shared: bool = False
+    """The multiplier is that of the secure sum, and each client adds only its part."""
+    entropy: bool = field(default=False, repr=False)
+
+    @property
+    def std(self) -> float:
+        return self.multiplier * (self.scale or 1.0)
 
     def apply(self, update: Tensors) -> Tensors:
-        std = self.multiplier * (self.scale or 1.0)
-        return update | {key: value.add(torch.randn_like(value), alpha=std) for key, value in floating(update).items()}
+        values = floating(update).items()
+        return update | {key: value.add(gaussian(value, self.entropy), alpha=self.std) for key, value in values}
+
+
+def gaussian(like: Tensor, entropy: bool) -> Tensor:
+    """Standard normal numbers. With `entropy` each comes from the system: a seed of torch's has only 32 bits."""
+    if not entropy:
+        return torch.randn_like(like)
+    bits = np.frombuffer(os.urandom(8 * like.numel()), dtype=np.uint64) >> np.uint64(12)
+    normal: Tensor = torch.special.ndtri(torch.from_numpy((bits + 0.5) / 2**52))
+    return normal.view(like.shape).to(like)

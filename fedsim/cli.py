@@ -1,4 +1,4 @@
-"""The ``fedsim`` command. Exit status: 0 done, 1 failed, 2 bad input.
+"""The ``fedsim`` command. Exit status: 0 done, 1 failed, 2 bad input, 3 no policy meets the goal.
 
 Whatever needs torch is imported inside the commands, so that help and mistakes in a file come at once.
 """
@@ -41,10 +41,14 @@ Out = Annotated[Path | None, _option("A new or empty folder. Default: the first 
 Settings = Annotated[list[str] | None, typer.Option("--set", help="Change one setting.", metavar="KEY=VALUE")]
 
 
+Jobs = Annotated[int | None, _option("Trials and attacks to run at a time. Default: one a core.", min=1, metavar="N")]
+Redact = Annotated[bool, typer.Option("--redact", help="Also write report-redacted.html, which shows no sample.")]
+
+
 @app.command()
-def demo(out: Out = None, settings: Settings = None) -> None:
+def demo(out: Out = None, settings: Settings = None, jobs: Jobs = None, redact: Redact = False) -> None:
     """Run the bundled experiment on handwritten digits. It needs no network."""
-    run(DEMO, out, settings=settings)
+    run(DEMO, out, settings=settings, jobs=jobs, redact=redact)
 
 
 @app.command()
@@ -53,29 +57,35 @@ def run(
     out: Out = None,
     runtime: Annotated[Runtime, typer.Option(help="Where the Flower apps run.")] = Runtime.local,
     settings: Settings = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Finish the run in --out, or the latest in runs/.")] = False,
+    jobs: Jobs = None,
+    redact: Redact = False,
 ) -> None:
     """Train under each policy, attack the updates, and write results.json and report.html."""
     experiment = load_experiment(file, settings or ())
 
-    from fedsim.experiment.folder import REPORT, check_free, claim
+    from fedsim.experiment.folder import check_free, claim, is_free, latest
     from fedsim.experiment.run import run_experiment, summarise
     from fedsim.experiment.setup import prepare
-    from fedsim.report.terminal import show_data, show_results
+    from fedsim.report.terminal import show_data
 
-    check_free(out)
+    begun = (out or latest(file.stem)) if resume else None
+    begun = None if begun and is_free(begun) else begun
+    check_free(None if begun else out)
     setup = prepare(experiment, file.parent)
-    folder = claim(out, file.stem)
-    show_data(out_console, summarise(setup))
+    folder = begun or claim(out, file.stem)
+    show_data(out_console, summarise(setup), setup.model_changes)
     with _progress() as bars:
 
         def stage(name: str, steps: int) -> Callable[[], None]:
             if not error_console.is_terminal:
-                error_console.print(name)
+                error_console.print(f"{name} ({steps})")
             return functools.partial(bars.advance, bars.add_task(name, total=steps))
 
-        results = run_experiment(setup, folder, title=file.stem, progress=stage)
-    show_results(out_console, results)
-    out_console.print(f"Report: {folder / REPORT}")
+        results = run_experiment(setup, folder, title=file.stem, jobs=jobs, progress=stage)
+    report(folder, redact)
+    if experiment.goal and not results.recommended:
+        raise typer.Exit(3)
 
 
 @app.command()
@@ -101,6 +111,7 @@ def attack(
 ) -> None:
     """Reconstruct the samples behind one captured update or saved observation."""
     from fedsim.attacks import build_attack, run_attack
+    from fedsim.core.seeds import threads
     from fedsim.experiment.captured import Captured, observe, replay
     from fedsim.experiment.folder import check_free, claim, save_reconstruction
     from fedsim.report.pictures import save_view
@@ -123,7 +134,7 @@ def attack(
         loss=loss,
     )
     seen = replay(observation, options) if observation else observe(options)
-    with _progress() as bars:
+    with _progress() as bars, threads(1 if observation else None):  # as in its run, so that the result is the same
         bars.add_task("attacking", total=None)
         guess = run_attack(method, seen)
     folder = claim(out, "attack")
@@ -135,14 +146,18 @@ def attack(
 
 
 @app.command()
-def report(folder: Annotated[Path, typer.Argument(help="A run's folder.", show_default=False)]) -> None:
+def report(
+    folder: Annotated[Path, typer.Argument(help="A run's folder.", show_default=False)], redact: Redact = False
+) -> None:
     """Draw a run's report again."""
-    from fedsim.experiment.folder import REPORT
+    from fedsim.experiment.folder import REDACTED, REPORT
     from fedsim.experiment.run import draw_report
     from fedsim.report.terminal import show_results
 
-    show_results(out_console, draw_report(folder))
-    out_console.print(f"Report: {folder / REPORT}")
+    show_results(out_console, draw_report(folder, redact=redact))
+    out_console.print(f"Report, which holds private data: {folder / REPORT}")
+    if redact:
+        out_console.print(f"A copy with no samples: {folder / REDACTED}")
 
 
 def _progress() -> Progress:

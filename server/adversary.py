@@ -2,17 +2,20 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Collection, Iterable
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Literal
 
-from flwr.app import Message, MessageType, RecordDict
+from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
-from flwr.supercore.run import Run
+from torch import nn
 
 from fedsim.core import wire
 from fedsim.core.observation import Observation
 from fedsim.core.seeds import derive
-from fedsim.core.tensors import fault
-from fedsim.server.strategy import read_count, read_update
+from fedsim.core.tensors import Tensors, fault
+from fedsim.server.grids import Relay, Send
+from fedsim.server.strategy import RoundLog, read_count, read_update
 
 MAX_EARLIER = 7
 """Rounds of the same samples that are kept beside the one attacked. Each costs two copies of the model."""
@@ -20,84 +23,116 @@ MAX_EARLIER = 7
 
 @dataclasses.dataclass(frozen=True)
 class Capture:
+    view: Literal["received", "released"]
     round: int
-    node: int
+    nodes: tuple[int, ...]
+    """Whose samples are behind it: one client's, or those of a sum."""
     observation: Observation
 
 
+@dataclasses.dataclass(kw_only=True)
 class Adversary:
-    """Records `targets` updates in each of `rounds`: those with the fewest samples, which are the most exposed.
-
-    `known` is what the server knows before any message: an observation with no update in it yet.
+    """Hands `keep` the updates of `targets` clients in each of `rounds`: those with the fewest samples, which are the
+    most exposed. Under secure aggregation there is one update, the sum less the colluders' parts.
     """
 
-    def __init__(self, known: Observation, *, rounds: Collection[int], targets: int, seed: int) -> None:
-        self.known, self.rounds, self.targets, self.seed = known, rounds, targets, seed
-        self.captures: list[Capture] = []
+    known: Observation
+    """What the server knows before any message: an observation with no update in it yet."""
+    weights: Mapping[int, float]
+    keep: Callable[[Capture], None]
+    rounds: Collection[int]
+    targets: int
+    seed: int
+    only: int | None = None
+    """Record nothing but what this client is part of."""
+    private_noise: Mapping[int, float] = dataclasses.field(default_factory=dict)
+    """Under DP-SGD, the deviation of the noise on each client's update. It follows from public settings."""
+
+    def __post_init__(self) -> None:
         self._whole_data: dict[int, list[Observation]] = {}
+        self._sent = self.known.model
+        self._replies: dict[int, Message] = {}
 
     def tap(self, grid: Grid) -> Grid:
-        return _Tap(grid, self._record)
+        def exchange(sent: list[Message], send: Send) -> list[Message]:
+            replies = send(sent)
+            if sent and sent[0].metadata.message_type == MessageType.TRAIN:
+                self._record(sent[0], replies)
+            return replies
 
-    def _record(self, sent: list[Message], replies: list[Message]) -> None:
-        requests = {m.metadata.dst_node_id: m.content for m in sent if m.metadata.message_type == MessageType.TRAIN}
-        if not requests:
-            return
-        request = next(iter(requests.values()))
-        server_round = int(str(request.config_records[wire.CONFIG][wire.ROUND]))
+        return Relay(grid, exchange)
+
+    def _record(self, request: Message, replies: list[Message]) -> None:
+        server_round = int(str(request.content.config_records[wire.CONFIG][wire.ROUND]))
+        self._replies = {}
         if server_round not in self.rounds:
             return
-        model = copy.deepcopy(self.known.model)
-        model.load_state_dict(request.array_records[wire.WEIGHTS].to_torch_state_dict())
-        wanted = len(self.captures) + self.targets
-        for reply in sorted((reply for reply in replies if reply.has_content()), key=self._priority):
-            update, node = read_update(reply), reply.metadata.src_node_id
-            if fault(update, model.state_dict()):
+        self._sent = self._model(request.content.array_records[wire.WEIGHTS].to_torch_state_dict())
+        self._replies = {reply.metadata.src_node_id: reply for reply in replies if reply.has_content()}
+        if any(wire.MEAN in reply.content for reply in self._replies.values()):
+            self._record_sum(server_round)
+        else:
+            self._record_each(server_round)
+
+    def _record_each(self, server_round: int) -> None:
+        wanted = self.targets
+        for node in sorted(self._replies, key=self._priority):
+            if not wanted or self.only not in (None, node):
                 continue
-            counts = {"samples": read_count(reply, wire.SAMPLES), "steps": read_count(reply, wire.STEPS)}
-            protocol = self.known.protocol.model_copy(update=counts)
-            observation = dataclasses.replace(self.known, model=model, update=update, protocol=protocol)
-            if counts["samples"] == read_count(reply, wire.HELD):  # all its rows, so the same ones every round
-                history = self._whole_data.setdefault(node, [])
-                history.append(observation)
-                observation = dataclasses.replace(observation, earlier=tuple(history[:-1][:MAX_EARLIER]))
-            self.captures.append(Capture(server_round, node, observation))
-            if len(self.captures) == wanted:
-                break
+            reply = self._replies[node]
+            if fault(update := read_update(reply), self._sent.state_dict()):
+                continue
+            observation = self._observe(update, [node])
+            if read_count(reply, wire.SAMPLES) == read_count(reply, wire.HELD) and not self.private_noise:
+                history = self._whole_data.setdefault(node, [])  # all its rows, so the same ones every round
+                earlier = tuple(history)
+                history += [observation][: MAX_EARLIER - len(history)]
+                observation = dataclasses.replace(observation, earlier=earlier)
+            self.keep(Capture("received", server_round, (node,), observation))
+            wanted -= 1
 
-    def _priority(self, reply: Message) -> tuple[int, int]:
-        return read_count(reply, wire.SAMPLES), derive(self.seed, "targets", reply.metadata.src_node_id)
+    def _record_sum(self, server_round: int) -> None:
+        honest = [node for node, reply in sorted(self._replies.items()) if wire.UPDATE not in reply.content]
+        if not honest or self.only not in (None, *honest):
+            return
+        whole, rest = (sum(self.weights[node] for node in nodes) for nodes in (self._replies, honest))
+        total = {key: value.double() * whole for key, value in read_update(self._replies[honest[0]]).items()}
+        for node in self._replies.keys() - honest:
+            for key, value in self._replies[node].content.array_records[wire.UPDATE].to_torch_state_dict().items():
+                total[key] -= self.weights[node] * value.double()
+        update = {key: (value / rest).float() for key, value in total.items()}
+        self.keep(Capture("received", server_round, tuple(honest), self._observe(update, honest)))
 
+    def see_release(self, entry: RoundLog, defenses: Sequence[dict[str, Any]]) -> None:
+        """Consecutive models give away the step between them: the mean, after the server's `defenses`."""
+        if self._replies and entry.step and self.only in (None, *entry.accepted):
+            observation = self._observe(entry.step, entry.accepted, defenses)
+            self.keep(Capture("released", entry.round, tuple(entry.accepted), observation))
 
-class _Tap(Grid):
-    """Passes everything on to the real grid, and shows each exchange to `listen`."""
+    def _observe(self, update: Tensors, nodes: Sequence[int], later: Sequence[dict[str, Any]] = ()) -> Observation:
+        """`update` is the weighted mean of those of `nodes`, in which their own noise has partly cancelled."""
+        shares = [self.weights[node] / sum(self.weights[n] for n in nodes) for node in nodes]
+        defenses = [
+            defense | {"multiplier": defense["multiplier"] * math.hypot(*shares)}
+            if "multiplier" in defense
+            else defense
+            for defense in self.known.protocol.defenses or ()
+        ]
+        replies = [self._replies[node] for node in nodes]
+        samples: int | None = sum(read_count(reply, wire.SAMPLES) for reply in replies)
+        if self.private_noise:
+            noise = math.hypot(*(share * self.private_noise[n] for share, n in zip(shares, nodes, strict=True)))
+            defenses = [{"name": "dp_sgd"}, {"name": "noise", "multiplier": noise, "scale": 1.0}, *defenses]
+            samples = samples if noise else None  # only the expected number is known, and the rank tells better
+        steps = max(read_count(reply, wire.STEPS) for reply in replies)
+        changes = {"samples": samples, "steps": steps, "defenses": (*defenses, *later)}
+        protocol = self.known.protocol.model_copy(update=changes)
+        return dataclasses.replace(self.known, model=self._sent, update=update, protocol=protocol)
 
-    def __init__(self, grid: Grid, listen: Callable[[list[Message], list[Message]], None]) -> None:
-        self._grid, self._listen = grid, listen
+    def _model(self, weights: Tensors) -> nn.Module:
+        model = copy.deepcopy(self.known.model)
+        model.load_state_dict(weights)
+        return model
 
-    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
-        sent = list(messages)
-        replies = list(self._grid.send_and_receive(sent, timeout=timeout))
-        self._listen(sent, replies)
-        return replies
-
-    def set_run(self, run: Run) -> None:
-        self._grid.set_run(run)
-
-    @property
-    def run(self) -> Run:
-        return self._grid.run
-
-    def create_message(
-        self, content: RecordDict, message_type: str, dst_node_id: int, group_id: str, ttl: float | None = None
-    ) -> Message:
-        return self._grid.create_message(content, message_type, dst_node_id, group_id, ttl)
-
-    def get_node_ids(self) -> Iterable[int]:
-        return self._grid.get_node_ids()
-
-    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        return self._grid.push_messages(messages)
-
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        return self._grid.pull_messages(message_ids)
+    def _priority(self, node: int) -> tuple[int, int]:
+        return read_count(self._replies[node], wire.SAMPLES), derive(self.seed, "targets", node)

@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +16,8 @@ from fedsim.core import wire
 from fedsim.core.errors import RunError
 from fedsim.core.seeds import derive, seeded
 from fedsim.core.tensors import Tensors, fault
-from fedsim.defenses import Defenses, defend
+from fedsim.defenses import Defenses, defend, encoded_size
+from fedsim.server.secure import BYTES, ROUNDING, is_dropout
 
 
 @dataclass(frozen=True)
@@ -26,19 +27,31 @@ class RoundLog:
     """The released model. It changes in the next round."""
     accepted: list[int]
     refused: dict[int, str]
+    step: Tensors
+    """The mean update, after the server's defenses."""
+    share: float
+    """The largest weight that a client can have in that mean."""
+    bytes_sent: int
+    """By one client, on average."""
+    rounding: float | None
+    """Under secure aggregation: at most this share of the sum is rounding."""
 
 
 class Averaging(Strategy):
+    """`weights` are agreed before training, from each client's number of rows."""
+
     def __init__(
-        self, model: nn.Module, settings: Federation, defenses: Defenses, seed: int, log: Callable[[RoundLog], None]
+        self,
+        model: nn.Module,
+        settings: Federation,
+        defenses: Defenses,
+        *,
+        weights: Mapping[int, float],
+        seed: int,
+        log: Callable[[RoundLog], None],
     ) -> None:
-        self.model, self.settings, self.defenses, self.seed, self.log = (
-            copy.deepcopy(model),
-            settings,
-            defenses,
-            seed,
-            log,
-        )
+        self.model, self.settings, self.defenses = copy.deepcopy(model), settings, defenses
+        self.weights, self.seed, self.log = weights, seed, log
         self.optimizer = torch.optim.SGD(
             self.model.parameters(), lr=settings.lr, momentum=settings.momentum, weight_decay=settings.weight_decay
         )
@@ -47,7 +60,7 @@ class Averaging(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         nodes = sorted(grid.get_node_ids())
-        count = max(1, round(self.settings.fraction * len(nodes)))
+        count = self.settings.asked(len(nodes))
         chosen = random.Random(derive(self.seed, "sampling", server_round)).sample(nodes, count)
         content = RecordDict({wire.WEIGHTS: arrays, wire.CONFIG: ConfigRecord({wire.ROUND: server_round})})
         return [Message(content, node, MessageType.TRAIN, group_id=str(server_round)) for node in sorted(chosen)]
@@ -56,13 +69,14 @@ class Averaging(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         ordered = sorted(replies, key=lambda reply: reply.metadata.src_node_id)
-        if ordered and all(reply.has_error() for reply in ordered):
-            raise RunError(f"Every client failed in round {server_round}: {ordered[0].error.reason}")
-        weight_key = wire.SAMPLES if self.settings.algorithm == "fedsgd" else wire.HELD
+        reasons = [str(reply.error.reason) for reply in ordered if reply.has_error()]
+        if reasons and len(reasons) == len(ordered) and not any(map(is_dropout, reasons)):
+            raise RunError(f"Every client failed in round {server_round}: {reasons[0]}")
         state = self.model.state_dict()
         total: Tensors = {}
-        weights: dict[int, float] = {}
+        sizes: dict[int, int] = {}
         refused: dict[int, str] = {}
+        rounding = None
         with seeded(self.seed, "defenses", server_round):
             for reply in ordered:
                 node = reply.metadata.src_node_id
@@ -70,15 +84,26 @@ class Averaging(Strategy):
                 if reason := (f"it failed: {reply.error.reason}" if reply.has_error() else fault(update, state)):
                     refused[node] = reason
                     continue
-                weights[node] = read_count(reply, weight_key)
+                if secure := reply.content.metric_records.get(wire.SECURE):
+                    sizes[node], rounding = int(str(secure[BYTES])), float(str(secure[ROUNDING]))
+                else:
+                    sizes[node] = encoded_size(update, self.defenses.client)
+                weight = self.weights[node]
                 for key, value in defend(update, self.defenses.server_each).items():
-                    total[key] = total[key].add_(value, alpha=weights[node]) if key in total else value * weights[node]
-            if weights:
-                whole = sum(weights.values())
-                mean = {key: value / whole for key, value in total.items()}
-                self._step(defend(mean, self.defenses.server_mean, share=max(weights.values()) / whole))
-        self.log(RoundLog(server_round, self.model, list(weights), refused))
+                    total[key] = total[key].add_(value, alpha=weight) if key in total else value * weight
+            whole = self._denominator(sizes)
+            share = max(self.weights.values()) / whole
+            step = defend({key: value / whole for key, value in total.items()}, self.defenses.server_mean, share=share)
+        self._step(step)
+        sent = round(sum(sizes.values()) / max(1, len(sizes)))
+        self.log(RoundLog(server_round, self.model, list(sizes), refused, step, share, sent, rounding))
         return ArrayRecord(self.model.state_dict()), None
+
+    def _denominator(self, accepted: Collection[int]) -> float:
+        """Under central noise it is fixed. If it followed who took part, one client would move every other's term."""
+        if self.defenses.central or not accepted:
+            return sum(self.weights.values()) * self.settings.asked(len(self.weights)) / len(self.weights)
+        return sum(self.weights[node] for node in accepted)
 
     def _step(self, mean: Tensors) -> None:
         gradients = dict(self.model.named_parameters()) if self.settings.algorithm == "fedsgd" else {}
@@ -86,7 +111,7 @@ class Averaging(Strategy):
         self.optimizer.zero_grad()
         for key, value in mean.items():
             if key in gradients:
-                gradients[key].grad = value
+                gradients[key].grad = value.clone()
             else:
                 state[key].add_(value)
                 if key.endswith("running_var"):
@@ -107,7 +132,10 @@ class Averaging(Strategy):
 
 
 def read_update(reply: Message) -> Tensors:
-    return dict(reply.content.array_records[wire.UPDATE].to_torch_state_dict())
+    """Under secure aggregation, the mean that stands in for it."""
+    return dict(
+        reply.content.array_records[wire.MEAN if wire.MEAN in reply.content else wire.UPDATE].to_torch_state_dict()
+    )
 
 
 def read_count(reply: Message, key: str) -> int:

@@ -7,6 +7,8 @@ import torch
 from hypothesis import settings
 
 from fedsim.cli import main
+from fedsim.config import load_experiment
+from fedsim.experiment.setup import prepare
 from helpers import digits
 
 torch.set_num_threads(1)  # the models are tiny, and the test files run side by side
@@ -31,6 +33,13 @@ lr = 0.1
 attacks = [{ name = "auto", steps = 40 }]
 rounds = [1]
 targets = 2
+canaries = 0
+released = false
+"""
+NORMED = """
+from torch import nn
+def build():
+    return nn.Sequential(nn.Flatten(), nn.Linear(196, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 10))
 """
 
 
@@ -67,10 +76,17 @@ def experiment(tmp_path):
 def run(fedsim, experiment):
     """Runs that experiment with some settings changed, and returns its results."""
 
-    def call(*changes, out="out"):
+    def call(*changes, out="out", status=0, options=("--jobs", 1)):
         flags = [part for change in changes for part in ("--set", change)]
-        outcome = fedsim("run", experiment, "--out", experiment.parent / out, *flags)
-        assert outcome.status == 0, outcome.err
+        outcome = fedsim("run", experiment, "--out", experiment.parent / out, *flags, *options)
+        assert outcome.status == status, outcome.err
         return json.loads((experiment.parent / out / "results.json").read_text())
 
     return call
+
+
+@pytest.fixture
+def setup(experiment):
+    """Prepares that experiment with some settings changed."""
+    (experiment.parent / "normed.py").write_text(NORMED)
+    return lambda *changes: prepare(load_experiment(experiment, changes), experiment.parent)

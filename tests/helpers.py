@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from types import SimpleNamespace
 
 import torch
 from scipy.optimize import linear_sum_assignment
@@ -15,6 +16,7 @@ from fedsim.core.observation import Observation, Protocol
 from fedsim.core.seeds import seeded
 from fedsim.core.spaces import ImageSpace
 from fedsim.data.arrays import load_mnist
+from fedsim.experiment.federate import Session
 
 PHOTOS = ImageSpace(shape=(3, 12, 12), mean=(0.5,), std=(0.25,))
 
@@ -95,3 +97,12 @@ def psnr_matrix(guess, truth):
 def psnr(guess, truth):
     decibels = psnr_matrix(guess, truth)
     return decibels[linear_sum_assignment(decibels, maximize=True)]
+
+
+def federate(setup, policy="none", seed=0):
+    """Trains under one policy. Returns what `Session.run` does, with the session and what the adversary kept."""
+    session, seen = Session(setup, setup.plan(policy), seed), []
+    attacked = setup.experiment.attacked_rounds(session.plan.federation.rounds)
+    trained = session.run(setup.model(), seen.append, attacked=attacked, evaluate=True)
+    received, released = ([capture for capture in seen if capture.view == view] for view in ("received", "released"))
+    return SimpleNamespace(**vars(trained), session=session, captures=received, released=released)

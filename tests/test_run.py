@@ -11,6 +11,7 @@ import pytest
 
 CLIP = '{name="clip", max_norm=0.1}'
 NOISE = '{name="noise", multiplier=5.0}'
+SHARED = '{name="noise", multiplier=1.0, shared=true}'
 OWN_MODEL = """
 import torch
 from torch import nn
@@ -53,11 +54,14 @@ def test_only_a_defense_on_the_client_that_hides_the_update_resists(run):
         f"policies.server.server=[{CLIP}, {NOISE}]",
         f"policies.local.client=[{CLIP}, {NOISE}]",
     )
-    assert {name: (p["verdict"], p["recovered"], p["epsilon"]) for name, p in results["policies"].items()} == {
+    assert {
+        name: (p["verdict"], p["recovered"], p["epsilon"] and round(p["epsilon"], 1))
+        for name, p in results["policies"].items()
+    } == {
         "none": ("leaks", 1, None),
         "clip": ("leaks", 1, None),
         "server": ("leaks", 1, None),
-        "local": ("resisted", 0, None),
+        "local": ("resisted", 0, 2.3),
     }
     assert (results["format"], results["recommended"]) == (1, "local")
     assert list(results["policies"]["none"]["site_accuracy"]) == ["client-0", "client-1", "client-2"]
@@ -166,7 +170,7 @@ def test_results_are_never_overwritten(fedsim, experiment, tmp_path, monkeypatch
     (tmp_path / "runs/experiment/results.json").write_text("mine")
     refused = fedsim("run", experiment, "--out", "runs/experiment")
     assert (refused.status, "already exists" in refused.err) == (2, True)
-    assert fedsim("run", experiment).status == 0
+    assert fedsim("run", experiment, "--jobs", 1).status == 0
     assert (tmp_path / "runs/experiment/results.json").read_text() == "mine"
     assert json.loads((tmp_path / "runs/experiment-2/results.json").read_text())["format"] == 1
 
@@ -194,6 +198,26 @@ def test_results_are_never_overwritten(fedsim, experiment, tmp_path, monkeypatch
         ("model.args.hidden=[0]", "hidden.0: Input should be greater than 0"),
         ('policies.p.client=[{name="clip", max_norm=0}]', "policies.p: The defense 'clip': max_norm"),
         ('policies.p.client=[{name="prune"}]', "keep: Field required"),
+        ("policies.p.dp_sgd={}", "either epsilon, or the noise multiplier"),
+        ("policies.p.dp_sgd={epsilon=1, sigma=1}", "either epsilon, or the noise multiplier"),
+        *((f"policies.p.dp_sgd={{epsilon={value}}}", "dp_sgd.epsilon") for value in ("nan", "inf", "-1", "0")),
+        *((f"policies.p.dp_sgd={{sigma=1, max_norm={value}}}", "max_norm") for value in ("nan", "inf", "-1", "0")),
+        ("policies.p.dp_sgd={sigma=-1}", "dp_sgd.sigma"),
+        ("policies.p.dp_sgd={epsilon=1e-6}", "no noise is enough"),
+        ("policies.p.dp_sgd={epsilon=[]}", "list of values for epsilon is empty"),
+        (f"policies.p={{secure_aggregation=true, server=[{CLIP}]}}", "cannot clip"),
+        ("policies.p={secure_aggregation=true, federation={fraction=0.1}}", "at least 2 clients"),
+        ("policies.p.secure_aggregation={colluders=3}", "leave nobody"),
+        ("policies.p.secure_aggregation={colluders=2, threshold=2}", "rebuild a client's masks"),
+        ('policies.p.client=[{name="noise", multiplier=1, shared=true}]', "needs secure_aggregation"),
+        (f"policies.p={{secure_aggregation=true, client=[{SHARED}, {CLIP}]}}", "must come last"),
+        (f"policies.p={{secure_aggregation=true, server=[{SHARED}]}}", "added by the clients"),
+        (f'policies.p.server=[{{name="prune", keep=0.1, error_feedback=true}}, {CLIP}]', "next client's"),
+        ('policies.p.client=[{name="withhold", layers=["1.wieght"]}]', "Did you mean '1.weight'?"),
+        ('policies.p.client=[{name="withhold", layers=["*"]}]', "holds no tensors"),
+        ("policies.p.federation.clients=2", "cannot change clients"),
+        ("policies.p.federation.batch_sise=2", "policies.p.federation: unknown key 'batch_sise'"),
+        ("goal.max_recoverd=0.1", "Did you mean 'max_recovered'?"),
         (f"policies.none.client=[{CLIP}]", "undefended control"),
     ],
 )
@@ -235,4 +259,8 @@ import fedsim.cli
 assert os.environ["FLWR_TELEMETRY_ENABLED"] == "0"
 fedsim.cli.main(sys.argv[1:])
 """
-    assert subprocess.run([sys.executable, "-c", script, "run", experiment, "--out", tmp_path / "out"]).returncode == 0
+    secure = ("--set", "policies.p={secure_aggregation=true, dp_sgd={sigma=1}}", "--jobs", "1")
+    assert (
+        subprocess.run([sys.executable, "-c", script, "run", experiment, "--out", tmp_path / "out", *secure]).returncode
+        == 0
+    )

@@ -65,7 +65,9 @@ def test_plain_arrays_are_scored_by_relative_error():
 def guesses(client, seed, draw, attacks=1):
     batches = make(lambda: torch.randperm(200)[:24].sort().values.view(3, 8), seed)
     return [
-        Guess(str(n), 0, rows, make(lambda r=rows: draw(r), seed * 10 + n)) for rows in batches for n in range(attacks)
+        Guess(str(n), {0: rows}, make(lambda r=rows: draw(r), seed * 10 + n))
+        for rows in batches
+        for n in range(attacks)
     ]
 
 
@@ -88,7 +90,7 @@ def test_guesses_that_know_only_the_labels_pass_no_more_often_than_chance(client
 
 def test_a_copy_under_heavy_noise_is_still_a_leak(client):
     faint = guesses(client, 0, lambda rows: client.train.inputs[rows] + torch.randn(8, 1, 14, 14))
-    assert scored(IMAGES, faint[0].inputs, client.train[faint[0].rows], client.decoys).quality < 10
+    assert scored(IMAGES, faint[0].inputs, client.train[faint[0].rows[0]], client.decoys).quality < 10
     assert p_values(IMAGES, faint, [client])["0"] <= ALPHA
 
 

@@ -16,6 +16,8 @@ class Round(BaseModel):
     refused: dict[str, str]
     """The others that were asked, each with the reason."""
     accuracy: float | None = None
+    rounding: float | None = None
+    """Under secure aggregation: the share of the sum that is rounding, at most."""
 
 
 class Score(BaseModel):
@@ -44,27 +46,96 @@ class Attempt(BaseModel):
     score: Score | None = None
     failure: str | None = None
     notes: list[str] = []
+    repeat: int = 0
+    sites: dict[str, tuple[int, int]] = {}
+    """For each client behind the update: its samples that were recovered, and all of them."""
+    exposed_site: str | None = None
+    """Whose sample came out best."""
 
 
-class PolicyResult(BaseModel):
-    accuracy: float
-    epsilon: float | None = None
-    recovered: float | None
+class View(BaseModel):
+    """What the attacks made of one set of updates."""
+
+    recovered: float | None = None
     """None where no attack gave a result."""
     verdict: Verdict
     reason: str
-    p_value: float | None
-    best_attack: str | None
-    worst_round: int | None
-    client: list[str]
-    server: list[str]
-    site_accuracy: dict[str, float]
-    rounds: list[Round]
-    attempts: list[Attempt]
+    p_value: float | None = None
+    best_attack: str | None = None
+    worst_round: int | None = None
+    updates: int = 0
+    """How many are behind `interval`."""
+    interval: tuple[float, float] | None = None
+    """For the share recovered from an update. Each end holds with 95% confidence."""
+    attempts: list[Attempt] = []
 
     def worst_attempts(self) -> list[Attempt]:
         """The best attack's attempts in the worst round: those behind `recovered`."""
         return [a for a in self.attempts if a.score and (a.attack, a.round) == (self.best_attack, self.worst_round)]
+
+
+class Guarantee(BaseModel):
+    mechanism: str
+    epsilon: float
+    delta: float
+    unit: Literal["record", "client"]
+    against: Literal["server", "released"]
+    """The server itself, or only those who see the released models."""
+    relation: str
+    conditions: list[str] = []
+    accounting: dict[str, str | int | float] = {}
+    """For DP-SGD: what the accountant was given, for the client with the largest ε."""
+
+
+class Membership(BaseModel):
+    """How well the canaries that a client trained on were told from those that it did not."""
+
+    canaries: int
+    site: str
+    true_positive_rate: float
+    false_positive_rate: float
+    auc: float
+    epsilon_lower: float
+    delta: float
+    confidence: float
+
+
+class PolicyResult(View):
+    """Its own fields of `View` are the received view, on the updates really sent."""
+
+    accuracy: float
+    accuracy_interval: tuple[float, float] | None = None
+    epsilon: float | None = None
+    delta: float | None = None
+    guarantees: list[Guarantee] = []
+    client: list[str]
+    server: list[str]
+    protocol: list[str] = []
+    """DP-SGD, secure aggregation, and changes to the federation."""
+    bytes_sent: int | None = None
+    site_accuracy: dict[str, float]
+    rounds: list[Round]
+    released: View | None = None
+    stress: View | None = None
+    confirmation: View | None = None
+    """Further updates, attacked to support the goal. Its interval covers the earlier ones too."""
+    membership: dict[Literal["received", "released"], Membership] = {}
+    meets_goal: bool | None = None
+    goal_reason: str | None = None
+
+    @property
+    def decisive(self) -> View:
+        """The view on which policies are compared."""
+        return self.stress or self
+
+
+class StressTest(BaseModel):
+    smallest_sent: int
+    """The fewest samples behind an update that the control really sent."""
+    breaking_point: int | None
+    """The most samples behind an update at which it was broken."""
+    tried: dict[int, float | None]
+    """The share recovered from the control, by samples."""
 
 
 class Measure(BaseModel):
@@ -93,3 +164,5 @@ class Results(BaseModel):
     measure: Measure
     data: DataSummary
     experiment: dict[str, Any]
+    stress_test: StressTest | None = None
+    model_changes: list[str] = []

@@ -1,9 +1,11 @@
-"""Independent random streams from one seed."""
+"""What makes a result repeatable: independent random streams from one seed, and a fixed number of threads."""
 
 import hashlib
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 
@@ -22,3 +24,27 @@ def seeded(seed: int, *purpose: str | int) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive(seed, *purpose))
         yield
+
+
+@contextmanager
+def seeded_libraries(seed: int, *purpose: str | int) -> Iterator[None]:
+    """Seed the global generators of `random` and NumPy, which Flower draws from."""
+    states = random.getstate(), np.random.get_state()
+    random.seed(derive(seed, *purpose))
+    np.random.seed(derive(seed, *purpose) % 2**32)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+@contextmanager
+def threads(count: int | None) -> Iterator[None]:
+    """The number of threads decides the order of sums, and so the last bits of a result. None leaves it as it is."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

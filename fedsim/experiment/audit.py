@@ -1,84 +1,71 @@
-"""Attacks the updates that were recorded under one policy, and scores what comes out."""
+"""Has updates attacked, and judges what came of it."""
 
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from urllib.parse import quote
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
-from fedsim.attacks import run_attack
-from fedsim.core.errors import AttackError
+import torch
+
 from fedsim.core.gallery import Pairs
-from fedsim.core.results import Attempt
-from fedsim.experiment.folder import save_reconstruction
-from fedsim.experiment.setup import Setup
-from fedsim.runtimes.local import partition_of
-from fedsim.scoring.measures import Judge
-from fedsim.scoring.score import Scored, score
-from fedsim.scoring.significance import MAX_DECOYS, Guess, p_values
-from fedsim.scoring.verdict import Worst, find_worst
-from fedsim.server.adversary import Capture
-from fedsim.server.archive import Archive
+from fedsim.core.results import View
+from fedsim.experiment.folder import load_reconstruction
+from fedsim.experiment.jobs import Attack, Bench, Outcome, Probe, Probed, Update
+from fedsim.experiment.pool import Pool
+from fedsim.scoring.goal import worst_shares
+from fedsim.scoring.intervals import share_interval
+from fedsim.scoring.significance import Guess, p_values
+from fedsim.scoring.verdict import broke, decide, find_worst
+
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
 class Findings:
-    attempts: list[Attempt]
-    p_values: Mapping[str, float]
-    worst: Worst | None
-    pairs: Pairs | None
-    """The most exposed update among those behind `worst`."""
+    view: View
+    broke: list[str]
+    """The attacks that beat the decoys."""
+    exposed: Outcome | None
+    """The most exposed update among those of the worst round."""
 
 
-@dataclass(frozen=True)
-class Auditor:
-    setup: Setup
-    judge: Judge
-    folder: Path
-    archive: Archive | None
-    on_attack: Callable[[], None] = field(default=lambda: None)
+def attack_all(pool: Pool, stage: str, updates: Mapping[Key, Sequence[Update]]) -> dict[Key, list[Outcome]]:
+    attacks = list(enumerate(pool.bench.setup.attacks, 1))
+    jobs = {key: [Attack(u, name, number) for u in own for number, name in attacks] for key, own in updates.items()}
+    outcomes = iter(pool.run(stage, Outcome, [job for own in jobs.values() for job in own]))
+    return {key: [next(outcomes) for _ in own] for key, own in jobs.items()}
 
-    def audit(self, policy: str, captures: Sequence[Capture]) -> Findings:
-        attempts: list[Attempt] = []
-        guesses: list[Guess] = []
-        scored: dict[int, Scored] = {}
-        for capture in captures:
-            index = partition_of(capture.node)
-            client, rows = self.setup.data.clients[index], self.setup.batch(index, capture.round)
-            observation, truth = capture.observation, client.train[rows]
-            if self.setup.experiment.adversary.grant_labels:
-                observation = dataclasses.replace(observation, labels=truth.labels.sort().values)
-            stem, saved = f"{quote(policy, safe='')}-round{capture.round}-client{index}", None
-            if self.archive:
-                saved = f"observations/{stem}.safetensors"
-                self.archive.save(observation, self._place(saved))
-            for number, (name, attack) in enumerate(self.setup.attacks.items(), 1):
-                attempt = Attempt(
-                    attack=name, round=capture.round, client=client.name, samples=len(rows), observation=saved
-                )
-                try:
-                    guess = run_attack(attack, observation)
-                except AttackError as error:
-                    attempt.failure = str(error)
-                else:
-                    attempt.reconstruction = f"reconstructions/{stem}-attack{number}.npz"
-                    save_reconstruction(guess, self._place(attempt.reconstruction))
-                    result = scored[len(attempts)] = score(self.judge, guess, truth, client.decoys[:MAX_DECOYS])
-                    attempt.score, attempt.notes = result.score, list(guess.notes)
-                    guesses.append(Guess(name, index, rows, guess.inputs))
-                attempts.append(attempt)
-                self.on_attack()
-        worst = find_worst(attempts, {position: result.closeness for position, result in scored.items()})
-        behind = [
-            s
-            for p, s in scored.items()
-            if worst and (attempts[p].attack, attempts[p].round) == (worst.attack, worst.round)
-        ]
-        exposed = max(behind, key=lambda result: (result.score.recovered, result.closeness), default=None)
-        chances = p_values(self.judge, guesses, self.setup.data.clients)
-        return Findings(attempts, chances, worst, exposed.pairs.shown() if exposed else None)
 
-    def _place(self, name: str) -> Path:
-        path = self.folder / name
-        path.parent.mkdir(exist_ok=True)
-        return path
+def probe_all(pool: Pool, stage: str, probes: Mapping[Key, Sequence[Probe]]) -> dict[Key, list[Outcome]]:
+    made = iter(pool.run(f"{stage}: training", Probed, [probe for own in probes.values() for probe in own]))
+    updates = {key: [update for _ in own for update in next(made).updates] for key, own in probes.items()}
+    return attack_all(pool, f"{stage}: attacking", updates)
+
+
+def judge(bench: Bench, outcomes: Sequence[Outcome], control: Collection[str] | None = None) -> Findings:
+    """`control` has the attacks that broke the control. Without it, these outcomes are the control's."""
+    guesses = [
+        Guess(
+            outcome.attempt.attack,
+            {client: torch.tensor(rows) for client, rows in outcome.update.rows.items()},
+            load_reconstruction(bench.folder / outcome.attempt.reconstruction).inputs,
+        )
+        for outcome in outcomes
+        if outcome.attempt.reconstruction
+    ]
+    chances, attempts = p_values(bench.judge, guesses, bench.setup.data.clients), [o.attempt for o in outcomes]
+    worst = find_worst(attempts, {place: o.closeness for place, o in enumerate(outcomes) if o.closeness is not None})
+    verdict, reason = decide(attempts, worst, chances, broke(chances) if control is None else control)
+    view = View(verdict=verdict, reason=reason, p_value=min(chances.values(), default=None), attempts=attempts)
+    if not worst:
+        return Findings(view, [], None)
+    view.recovered, view.best_attack, view.worst_round = worst.recovered / worst.samples, worst.attack, worst.round
+    shares = worst_shares(view)
+    view.updates, view.interval = len(shares), share_interval(shares)
+    behind = [outcome for outcome in outcomes if any(outcome.attempt is a for a in view.worst_attempts())]
+    exposed = max(behind, key=lambda o: (o.attempt.score and o.attempt.score.recovered, o.closeness))
+    return Findings(view, broke(chances), exposed)
+
+
+def pairs_of(bench: Bench, outcome: Outcome) -> Pairs:
+    assert outcome.attempt.reconstruction
+    return bench.score(outcome.update, load_reconstruction(bench.folder / outcome.attempt.reconstruction)).pairs.shown()

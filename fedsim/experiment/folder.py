@@ -2,37 +2,68 @@
 
 import itertools
 import json
+from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
+import torch
 
 from fedsim.core.errors import InputError, reading
 from fedsim.core.observation import Reconstruction
 from fedsim.core.results import Results
+from fedsim.core.seeds import derive
 
 RESULTS = "results.json"
 GALLERY = "gallery.npz"
 REPORT = "report.html"
+REDACTED = "report-redacted.html"
+WORK = "unfinished"
 SCHEMA = "schema.json"
 
 
 def check_free(out: Path | None) -> None:
     """Refuse at once, before any work, what `claim` would refuse later."""
-    if out and out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} already exists, and fedsim never overwrites results. Choose another --out.")
+    if out and not is_free(out):
+        resume = " To finish the run in it, add --resume." if (out / WORK).is_dir() else ""
+        raise InputError(f"{out} already exists, and fedsim never overwrites results. Choose another --out.{resume}")
+
+
+def is_free(out: Path) -> bool:
+    return not out.exists() or (out.is_dir() and not any(out.iterdir()))
 
 
 def claim(out: Path | None, name: str) -> Path:
     """Create `out`, or else the first free one of ``runs/NAME``, ``runs/NAME-2`` and so on."""
     check_free(out)
-    numbered = (Path("runs", name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
-    path = out or next(candidate for candidate in numbered if not candidate.exists())
+    path = out or next(candidate for candidate in _numbered(name) if not candidate.exists())
     try:
         path.mkdir(parents=True, exist_ok=bool(out))
         path.chmod(0o700)
     except OSError as error:
         raise InputError(f"Cannot create the folder {path}: {error.strerror}.") from error
     return path
+
+
+def latest(name: str) -> Path | None:
+    """The last folder that `claim` made for this name."""
+    return next(reversed(list(itertools.takewhile(Path.exists, _numbered(name)))), None)
+
+
+def _numbered(name: str) -> Iterator[Path]:
+    return (Path("runs", name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
+
+
+def file_stem(policy: str) -> str:
+    stem = quote(policy, safe="=")
+    return stem if len(stem) <= 180 else f"{stem[:160]}-{derive(0, policy):x}"
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A killed run leaves the whole file or none."""
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
 
 
 def load_results(folder: Path) -> Results:
@@ -47,3 +78,8 @@ def load_results(folder: Path) -> Results:
 def save_reconstruction(guess: Reconstruction, path: Path) -> None:
     certified = np.zeros(len(guess.inputs), dtype=bool) if guess.certified is None else guess.certified.numpy()
     np.savez(path, format=1, inputs=guess.inputs.numpy(), labels=guess.labels.numpy(), certified=certified)
+
+
+def load_reconstruction(path: Path) -> Reconstruction:
+    with reading(path, "a reconstruction"), np.load(path, allow_pickle=False) as arrays:
+        return Reconstruction(inputs=torch.from_numpy(arrays["inputs"]), labels=torch.from_numpy(arrays["labels"]))

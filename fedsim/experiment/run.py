@@ -1,25 +1,17 @@
 """One experiment, from its checked settings to its report."""
 
-from collections.abc import Callable
+import shutil
 from pathlib import Path
 
-from fedsim.config import CONTROL
-from fedsim.core.gallery import Pairs, load_gallery, save_gallery
-from fedsim.core.results import DataSummary, PolicyResult, Results
+from fedsim.core.gallery import load_gallery, save_gallery
+from fedsim.core.results import DataSummary, Results
 from fedsim.core.spaces import TableSpace
-from fedsim.experiment.audit import Auditor, Findings
-from fedsim.experiment.federate import Trained, federate
-from fedsim.experiment.folder import GALLERY, REPORT, RESULTS, SCHEMA, load_results
+from fedsim.experiment.folder import GALLERY, REDACTED, REPORT, RESULTS, SCHEMA, WORK, load_results, write_whole
+from fedsim.experiment.pool import Progress, check_same, open_pool
 from fedsim.experiment.setup import Setup
+from fedsim.experiment.study import Study
 from fedsim.report.page import render
-from fedsim.scoring.accuracy import accuracies
-from fedsim.scoring.measures import judge_for
 from fedsim.scoring.significance import ALPHA
-from fedsim.scoring.verdict import broke, decide, recommend
-from fedsim.server.archive import Archive
-
-Progress = Callable[[str, int], Callable[[], None]]
-"""Is told a stage's name and number of steps, and returns what to call after each step."""
 
 
 def summarise(setup: Setup) -> DataSummary:
@@ -34,59 +26,38 @@ def summarise(setup: Setup) -> DataSummary:
     )
 
 
-def run_experiment(setup: Setup, folder: Path, *, title: str, progress: Progress = lambda *_: lambda: None) -> Results:
-    experiment, space = setup.experiment, setup.data.space
-    judge = judge_for(space, experiment.scoring)
-    archive = Archive(setup.model, space.shape) if experiment.adversary.save_observations else None
-    if isinstance(space, TableSpace):
-        (folder / SCHEMA).write_text(space.model_dump_json(indent=1), encoding="utf-8")
-    policies: dict[str, PolicyResult] = {}
-    gallery: dict[str, Pairs] = {}
-    broke_control: list[str] = []
-    for name, defenses in setup.policies.items():
-        trained = federate(setup, defenses, progress(f"{name}: training", experiment.federation.rounds))
-        on_attack = progress(f"{name}: attacking", len(trained.captures) * len(setup.attacks))
-        findings = Auditor(setup, judge, folder, archive, on_attack).audit(name, trained.captures)
-        if name == CONTROL:
-            broke_control = broke(findings.p_values)
-        policies[name] = _conclude(setup, name, trained, findings, broke_control)
-        if findings.pairs:
-            gallery[name] = findings.pairs
-    results = Results(
-        recommended=recommend(policies),
-        policies=policies,
-        title=title,
-        alpha=ALPHA,
-        measure=judge.measure,
-        data=summarise(setup),
-        experiment=experiment.model_dump(mode="json"),
-    )
-    (folder / RESULTS).write_text(results.model_dump_json(indent=1), encoding="utf-8")
-    save_gallery(gallery, folder / GALLERY)
-    return draw_report(folder)
+def run_experiment(
+    setup: Setup, folder: Path, *, title: str, jobs: int | None = None, progress: Progress = lambda *_: lambda: None
+) -> Results:
+    """Goes on from whatever an earlier call left in `folder`."""
+    if (folder / RESULTS).exists():
+        check_same(folder, load_results(folder).experiment, setup.experiment)
+    else:
+        with open_pool(setup, folder, jobs, progress) as pool:
+            study = Study(pool)
+            results = Results(
+                recommended=study.run(),
+                policies=study.policies,
+                title=title,
+                alpha=ALPHA,
+                measure=pool.bench.judge.measure,
+                data=summarise(setup),
+                experiment=setup.experiment.model_dump(mode="json"),
+                stress_test=study.stress_test,
+                model_changes=setup.model_changes,
+            )
+            save_gallery(study.gallery(), folder / GALLERY)
+        if isinstance(setup.data.space, TableSpace):
+            write_whole(folder / SCHEMA, setup.data.space.model_dump_json(indent=1))
+        write_whole(folder / RESULTS, results.model_dump_json(indent=1))
+    if (folder / WORK).exists():
+        shutil.rmtree(folder / WORK)
+    return load_results(folder)
 
 
-def draw_report(folder: Path) -> Results:
+def draw_report(folder: Path, *, redact: bool = False) -> Results:
     results = load_results(folder)
-    (folder / REPORT).write_text(render(results, load_gallery(folder / GALLERY)), encoding="utf-8")
+    write_whole(folder / REPORT, render(results, load_gallery(folder / GALLERY)))
+    if redact:
+        write_whole(folder / REDACTED, render(results, None))
     return results
-
-
-def _conclude(setup: Setup, name: str, trained: Trained, findings: Findings, broke_control: list[str]) -> PolicyResult:
-    clients, policy, worst = setup.data.clients, setup.experiment.policies[name], findings.worst
-    overall, *by_site = accuracies(trained.model, [setup.data.test, *(client.test for client in clients)])
-    verdict, reason = decide(findings.attempts, worst, findings.p_values, broke_control)
-    return PolicyResult(
-        accuracy=overall,
-        recovered=worst.recovered / worst.samples if worst else None,
-        verdict=verdict,
-        reason=reason,
-        p_value=min(findings.p_values.values(), default=None),
-        best_attack=worst.attack if worst else None,
-        worst_round=worst.round if worst else None,
-        client=list(map(str, policy.client)),
-        server=list(map(str, policy.server)),
-        site_accuracy={client.name: share for client, share in zip(clients, by_site, strict=True)},
-        rounds=trained.rounds,
-        attempts=findings.attempts,
-    )

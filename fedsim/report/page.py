@@ -7,13 +7,15 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fedsim.core.gallery import Pairs
-from fedsim.core.results import PolicyResult, Results
+from fedsim.core.results import Attempt, Results, View
 from fedsim.core.spaces import Space, TableSpace
 from fedsim.report import words
-from fedsim.report.pictures import accuracy_chart, pictures, png_uri
+from fedsim.report.charts import accuracy_chart, frontier, frontier_chart
+from fedsim.report.pictures import pictures, png_uri
 
 
-def render(results: Results, gallery: Mapping[str, Pairs]) -> str:
+def render(results: Results, gallery: Mapping[str, Pairs] | None) -> str:
+    """Without a `gallery` the page is redacted: of the data it quotes only the names of columns and sites."""
     templates = Environment(
         loader=PackageLoader("fedsim.report", ""),
         autoescape=True,
@@ -28,9 +30,14 @@ def render(results: Results, gallery: Mapping[str, Pairs]) -> str:
     return templates.get_template("report.html").render(
         results=results,
         words=words,
-        chart=accuracy_chart(results),
-        samples={name: _samples(pairs, results.data.space) for name, pairs in gallery.items()},
+        redacted=gallery is None,
+        frontier=frontier(results),
+        frontier_chart=frontier_chart(results),
+        accuracy_chart=accuracy_chart(results),
+        samples={name: _samples(pairs, results.data.space) for name, pairs in (gallery or {}).items()},
         columns=_columns,
+        site_share=_site_share,
+        most_exposed=functools.partial(_most_exposed, lower_is_nearer=results.measure.name == "Relative error"),
     )
 
 
@@ -48,8 +55,20 @@ def _samples(pairs: Pairs, space: Space) -> list[dict[str, Any]]:
     return [dict(zip(("truth", "guess", "quality", "recovered"), sample, strict=True)) for sample in samples]
 
 
-def _columns(policy: PolicyResult, field: str) -> list[float]:
+def _columns(view: View, field: str) -> list[float]:
     """Each column's accuracy over the samples behind `recovered`."""
-    attempts = policy.worst_attempts()
+    attempts = view.worst_attempts()
     shares = [[share * a.samples for share in getattr(a.score, field).values()] for a in attempts]
     return [sum(column) / sum(a.samples for a in attempts) for column in zip(*shares, strict=True)]
+
+
+def _site_share(view: View, site: str) -> float | None:
+    """The most that any attack recovered of the site's samples in one update."""
+    counts = [attempt.sites[site] for attempt in view.attempts if site in attempt.sites]
+    return max((recovered / samples for recovered, samples in counts), default=None)
+
+
+def _most_exposed(view: View, *, lower_is_nearer: bool) -> Attempt | None:
+    scored = [(attempt.score, attempt) for attempt in view.attempts if attempt.score]
+    sign = -1 if lower_is_nearer else 1
+    return max(scored, key=lambda pair: (pair[0].recovered > 0, sign * pair[0].most_exposed))[1] if scored else None

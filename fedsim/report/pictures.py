@@ -1,4 +1,4 @@
-"""Samples as pictures and rows, and the accuracy chart."""
+"""Samples as pictures and rows."""
 
 import base64
 import csv
@@ -6,18 +6,12 @@ import io
 import math
 from pathlib import Path
 
-import matplotlib as mpl
 import torch
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
 from PIL import Image
 from torch import Tensor
 
 from fedsim.core.observation import Reconstruction
-from fedsim.core.results import Results
 from fedsim.core.spaces import Category, ImageSpace, Space, TableSpace
-
-_COLOURS = ("#222222", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 
 
 def pictures(inputs: Tensor, space: Space, like: Tensor | None = None) -> list[Image.Image]:
@@ -37,28 +31,7 @@ def pictures(inputs: Tensor, space: Space, like: Tensor | None = None) -> list[I
 def png_uri(image: Image.Image) -> str:
     buffer = io.BytesIO()
     image.save(buffer, "PNG")
-    return _uri("image/png", buffer)
-
-
-def accuracy_chart(results: Results) -> str:
-    with mpl.rc_context({"text.parse_math": False, "svg.hashsalt": "fedsim", "svg.fonttype": "none", "font.size": 11}):
-        figure = Figure(figsize=(7, 3.4), layout="constrained")
-        axes = figure.subplots()
-        lines = []
-        for index, policy in enumerate(results.policies.values()):
-            points = [(entry.round, entry.accuracy) for entry in policy.rounds if entry.accuracy is not None]
-            style = ("-", "--", "-.", ":")[index % 4]
-            colour, marker = _COLOURS[index % len(_COLOURS)], "o" if len(points) < 12 else ""
-            lines += axes.plot(*zip(*points, strict=True), color=colour, linestyle=style, marker=marker)
-        axes.set(xlabel="Round", ylabel="Held-out accuracy")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(axis="y", alpha=0.25)
-        figure.legend(lines, list(results.policies), loc="outside right upper", frameon=False)
-        buffer = io.BytesIO()
-        figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None, "Type": None})
-    return _uri("image/svg+xml", buffer)
+    return data_uri("image/png", buffer)
 
 
 def save_view(guess: Reconstruction, space: Space, folder: Path) -> Path:
@@ -98,5 +71,5 @@ def _inert(text: str) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def _uri(kind: str, buffer: io.BytesIO) -> str:
+def data_uri(kind: str, buffer: io.BytesIO) -> str:
     return f"data:{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

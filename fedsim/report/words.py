@@ -1,7 +1,14 @@
 """The sentences and figures that the terminal and the page share."""
 
+import math
+
+from rich.filesize import decimal
+
 from fedsim.config import CONTROL
-from fedsim.core.results import Measure, PolicyResult, Results
+from fedsim.core.results import Guarantee, Measure, PolicyResult, Results, View
+
+MAX_ROUNDING = 1e-3
+_NOUNS = {"image": "images", "table": "records"}
 
 
 def percent(share: float | None) -> str:
@@ -17,46 +24,123 @@ def quality(value: float | None, measure: Measure) -> str:
     return f"{value:.0f}%" if measure.unit == "%" else f"{value:.1f} {measure.unit}"
 
 
-def worst_mean(policy: PolicyResult, field: str) -> float | None:
+def worst_mean(view: View, field: str) -> float | None:
     """The mean of a score's field over the samples behind `recovered`."""
-    attempts = policy.worst_attempts()
+    attempts = view.worst_attempts()
     total = sum(attempt.samples for attempt in attempts)
     return sum(getattr(attempt.score, field) * attempt.samples for attempt in attempts) / total if total else None
 
 
+def between(ends: tuple[float, float] | None) -> str:
+    return f"{percent(ends[0])} to {percent(ends[1])}" if ends else ""
+
+
+def epsilon(value: float | None) -> str:
+    """Rounded up, as a guarantee must be."""
+    if value is None:
+        return "none"
+    return f"{math.ceil(value * 100 - 1e-9) / 100:.2f}" if value < 100 else f"{math.ceil(value):,}"
+
+
+def size(count: int | None) -> str:
+    return "–" if count is None else decimal(count)
+
+
+def guarantee(given: Guarantee) -> str:
+    whom = "the server" if given.against == "server" else "those who see only the released models"
+    claim = f"{given.mechanism}: ε = {epsilon(given.epsilon)} at δ = {given.delta:g} for each {given.unit}"
+    weak = ["An ε this large promises next to nothing."] if given.epsilon > 50 else []
+    return " ".join([f"{claim}, against {whom}, where {given.relation}.", *given.conditions, *weak])
+
+
 def defenses(policy: PolicyResult) -> str:
     places = {"client": policy.client, "server": policy.server}
-    return "; ".join(f"{place}: {', '.join(steps)}" for place, steps in places.items() if steps) or "no defense"
+    parts = [*policy.protocol, *(f"{place}: {', '.join(steps)}" for place, steps in places.items() if steps)]
+    return "; ".join(parts) or "no defense"
 
 
-def verdict(policy: PolicyResult) -> str:
-    return "leaks (partial)" if policy.verdict == "leaks" and not policy.recovered else policy.verdict
+def verdict(view: View) -> str:
+    return "leaks (partial)" if view.verdict == "leaks" and not view.recovered else view.verdict
 
 
-def headline(results: Results) -> list[str]:
-    """What leaked without a defense, and what to do about it."""
-    control = results.policies[CONTROL]
-    sentences = [f"With no defense: {control.reason[0].lower()}{control.reason[1:]}"]
-    if results.recommended:
-        accuracy = results.policies[results.recommended].accuracy
+def leaked(view: View, results: Results) -> str:
+    """As in "32 of 32 records recovered exactly"."""
+    attempts, noun = view.worst_attempts(), _NOUNS.get(results.data.space.kind, "samples")
+    recovered, exact = (sum(getattr(a.score, field) for a in attempts) for field in ("recovered", "exact"))
+    how = " exactly" if exact == recovered > 0 else f", {exact} of them exactly" if exact else ""
+    return f"{recovered:,} of {sum(attempt.samples for attempt in attempts):,} {noun} recovered{how}"
+
+
+def exposure(results: Results) -> list[str]:
+    """What leaked without a defense."""
+    control, stress = results.policies[CONTROL], results.stress_test
+    if control.recovered is None:
+        return [f"With no defense: {control.reason[0].lower()}{control.reason[1:]}"]
+    if control.verdict == "leaks":
+        partial = "" if control.recovered else ", but the guesses are nearer to the data than chance allows"
+        sentences = [f"With no defense: {leaked(control, results)}{partial}."]
+    elif stress:
+        sentences = [
+            f"With no defense, the attacks failed on the real updates, of {stress.smallest_sent:,} samples or more."
+        ]
+    else:
+        sentences = [f"With no defense: {control.reason[0].lower()}{control.reason[1:]}"]
+    if stress and control.stress:
         sentences.append(
-            f"The most accurate policy that resisted is “{results.recommended}”: {percent(accuracy)} accuracy, "
-            f"against {percent(control.accuracy)} with no defense. That is evidence, not a guarantee."
+            f"The breaking point is {stress.breaking_point} samples an update, against {stress.smallest_sent:,} in the "
+            f"smallest one sent: there, {leaked(control.stress, results)}. "
+            "Policies are compared there, as a stress test."
         )
-    elif len(results.policies) > 1:
-        sentences.append("No policy can be recommended: none was shown to resist.")
+    elif stress:
+        sentences.append("A stress test with fewer samples did not break it either. That is no proof of safety.")
     return sentences
 
 
+def advice(results: Results) -> list[str]:
+    """What is recommended, what it costs, and how far the evidence goes."""
+    goal, control = results.experiment.get("goal"), results.policies[CONTROL]
+    if not results.recommended:
+        if goal:
+            return ["No policy meets the goal."]
+        return ["No policy can be recommended: none was shown to resist."] if len(results.policies) > 1 else []
+    policy = results.policies[results.recommended]
+    points = 100 * (control.accuracy - policy.accuracy)
+    cost = f"It costs {points:.1f} points of accuracy" if points >= 0.05 else "It costs no accuracy"
+    test = "meets the goal" if goal else "resisted"
+    sentences = [
+        f"Recommended: “{results.recommended}”, the most accurate policy that {test}.",
+        f"{cost}: {percent(policy.accuracy)}, against {percent(control.accuracy)} with no defense.",
+    ]
+    view = policy.confirmation or policy.decisive
+    if view.interval:
+        bound = percent(view.interval[1])
+        sentences.append(f"Over {view.updates} attacked update(s), at most {bound} is recovered, with 95% confidence.")
+        if view.interval[1] > 0.05 and not (goal and goal["max_recovered"] is not None):
+            sentences[-1] += " Those are too few to sign for: set max_recovered in [goal], and more are attacked."
+    if "leaks" in (policy.verdict, policy.decisive.verdict, view.verdict):
+        sentences.append("It still leaks in part: the guesses are nearer to the data than chance allows.")
+    held = [given for given in policy.guarantees if given.epsilon == policy.epsilon]
+    return [*sentences, guarantee(held[0]) if held else "That is evidence, not a guarantee: the policy has no ε."]
+
+
 def cautions(policy: PolicyResult) -> list[str]:
-    notes = []
-    if policy.verdict == "resisted" and policy.p_value is not None and policy.p_value < 0.05:
-        notes.append(f"It resisted narrowly (p = {policy.p_value:.2g}). More targets or rounds may well show a leak.")
+    notes, view = [], policy.decisive
+    if policy.confirmation and policy.confirmation.verdict == "leaks" != view.verdict:
+        notes.append(f"The further updates did leak. {policy.confirmation.reason}")
+    elif view.verdict == "resisted" and view.p_value is not None and view.p_value < 0.05:
+        notes.append(f"It resisted narrowly (p = {view.p_value:.2g}). More targets or rounds may well show a leak.")
     if policy.server:
-        notes.append("Server-side defenses act after the server has seen each update, so they cannot stop it.")
+        notes.append("Server-side defenses act after the server has seen what was sent, so they cannot stop it.")
+    for given in (given for given in policy.guarantees if given.unit == "record" or given.against == "server"):
+        if (found := policy.membership.get("received")) and found.epsilon_lower > given.epsilon:
+            notes.append(f"Canaries show an ε of at least {found.epsilon_lower:.2f}. Do not trust the accounted one.")
+    if empty := [entry for entry in policy.rounds if not entry.clients]:
+        notes.append(f"{len(empty)} round(s) changed nothing, the first being round {empty[0].round}.")
     if refusals := [(entry.round, *item) for entry in policy.rounds for item in entry.refused.items()]:
         server_round, client, reason = refusals[0]
         notes.append(
-            f"{len(refusals)} update(s) were refused, the first from {client} in round {server_round}: {reason}."
+            f"{len(refusals)} update(s) were left out, the first from {client} in round {server_round}: {reason}."
         )
+    if (rounding := max((entry.rounding or 0.0 for entry in policy.rounds), default=0.0)) > MAX_ROUNDING:
+        notes.append(f"Secure aggregation's rounding was up to {rounding:.2%} of a sum, and may pass for a defense.")
     return notes

@@ -23,13 +23,17 @@ def partition_of(node_id: int) -> int:
     return node_id - _FIRST_NODE
 
 
+def node_of(partition: int) -> int:
+    return partition + _FIRST_NODE
+
+
 class LocalGrid(Grid):
     """Delivers a message by calling the ClientApp with that node's own context."""
 
     def __init__(self, app: ClientApp, nodes: int) -> None:
         TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = _RUN_ID, SUPERLINK_NODE_ID, 1
         self._app, self._run = app, Run.create_empty(_RUN_ID)
-        self._contexts = {
+        self.contexts = {
             node: Context(_RUN_ID, node, {PARTITION: partition_of(node)}, RecordDict(), {})
             for node in range(_FIRST_NODE, _FIRST_NODE + nodes)
         }
@@ -49,7 +53,7 @@ class LocalGrid(Grid):
         return Message(content, dst_node_id, message_type, group_id=group_id, ttl=ttl)
 
     def get_node_ids(self) -> Iterable[int]:
-        return list(self._contexts)
+        return list(self.contexts)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         replies = {next(self._ids): self._deliver(message) for message in messages}
@@ -65,16 +69,18 @@ class LocalGrid(Grid):
     def _deliver(self, message: Message) -> Message:
         own = copy.deepcopy(message)  # mods may change what they are sent; the arrays' bytes stay shared
         try:
-            return self._app(own, self._contexts[message.metadata.dst_node_id])
+            return self._app(own, self.contexts[message.metadata.dst_node_id])
         except Exception as error:  # as over a network: the server gets an error reply
             return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, blame(error)), reply_to=message)
 
 
-def run_local(server: ServerApp, client: ClientApp, nodes: int) -> None:
-    logger = logging.getLogger("flwr")
+def run_local(server: ServerApp, client: ClientApp, nodes: int) -> list[Context]:
+    """Returns what each node has kept."""
+    grid, logger = LocalGrid(client, nodes), logging.getLogger("flwr")
     level = logger.level
-    logger.setLevel(logging.WARNING)
+    logger.setLevel(logging.CRITICAL)  # what it logs as errors, such as a halted round, is in the results
     try:
-        server(LocalGrid(client, nodes), Context(_RUN_ID, SUPERLINK_NODE_ID, {}, RecordDict(), {}))
+        server(grid, Context(_RUN_ID, SUPERLINK_NODE_ID, {}, RecordDict(), {}))
     finally:
         logger.setLevel(level)
+    return list(grid.contexts.values())

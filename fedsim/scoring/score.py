@@ -25,6 +25,8 @@ class Scored:
     """Best first."""
     closeness: float
     """The pairs' mean. Unlike quality, larger is nearer for every kind of data."""
+    rows: Tensor
+    """The row of the truth in each pair."""
 
 
 def score(judge: Judge, guess: Reconstruction, truth: Rows, decoys: Rows) -> Scored:
@@ -60,7 +62,7 @@ def score(judge: Judge, guess: Reconstruction, truth: Rows, decoys: Rows) -> Sco
         decoy_columns=None if cells is None else judge.details(decoy_guesses, decoy_samples)["columns"],
         **judge.details(guesses, samples),
     )
-    return Scored(result, Pairs(samples, guesses, quality, recovered, cells), near.mean().item())
+    return Scored(result, Pairs(samples, guesses, quality, recovered, cells), near.mean().item(), theirs)
 
 
 def _pair(closeness: Tensor) -> tuple[Tensor, Tensor]:

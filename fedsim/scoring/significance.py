@@ -26,24 +26,26 @@ MAX_DECOYS = 2000
 @dataclass(frozen=True)
 class Guess:
     attack: str
-    client: int
-    rows: Tensor
-    """The batch, as row numbers of the client's training data."""
+    rows: Mapping[int, Tensor]
+    """The batch: for each client behind the update, row numbers of its training data."""
     inputs: Tensor
 
 
 def p_values(judge: Judge, guesses: Sequence[Guess], clients: Sequence[Client]) -> Mapping[str, float]:
     """For each attack, the chance that luck alone lets some attack do as well as it did."""
-    scores: dict[str, list[Tensor]] = defaultdict(list)
-    for index in sorted({guess.client for guess in guesses}):
-        own = [guess for guess in guesses if guess.client == index]
-        used = torch.cat([guess.rows for guess in own]).unique()
+    totals = torch.zeros(len(guesses), 2, SHUFFLES + 1, dtype=torch.float64)
+    for index in sorted({client for guess in guesses for client in guess.rows}):
+        own = [(guess, total) for guess, total in zip(guesses, totals, strict=True) if index in guess.rows]
+        used = torch.cat([guess.rows[index] for guess, _ in own]).unique()
         pool = Rows.join([clients[index].train[used], clients[index].decoys[:MAX_DECOYS]])
         shuffles = _shuffles(pool.labels, generator(0, "shuffles", index))
-        for guess in own:
-            batches = shuffles[:, torch.searchsorted(used, guess.rows)]
-            nearness = _nearness(judge, guess.inputs, pool.inputs)
-            scores[guess.attack].append(_standardise(torch.stack([row[batches].mean(1) for row in nearness])))
+        for guess, total in own:
+            batches = shuffles[:, torch.searchsorted(used, guess.rows[index])]
+            sums = torch.stack([row[batches].sum(1) for row in _nearness(judge, guess.inputs, pool.inputs)])
+            total += sums / sum(map(len, guess.rows.values()))
+    scores: dict[str, list[Tensor]] = defaultdict(list)
+    for guess, total in zip(guesses, totals, strict=True):
+        scores[guess.attack].append(_standardise(total))
     if not scores:
         return {}
     # Beside each update alone, all of an attack's updates together: a faint leak in each adds up.

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from fedsim.core.results import Attempt, PolicyResult, Verdict
+from fedsim.core.results import Attempt, Verdict
 from fedsim.scoring.significance import ALPHA
 
 
@@ -57,10 +57,7 @@ def decide(
             f"{count}, but the decoys are too few to rule out chance. Raise adversary.targets or data.holdout."
         )
     if not broke_control:
-        return "inconclusive", (
-            "No attack broke even the undefended control, so their failure shows nothing. "
-            "Compare the policies with fewer samples behind an update: a smaller batch, or fewer local steps."
-        )
+        return "inconclusive", "No attack broke even the undefended control, so their failure shows nothing."
     failed = {attempt.attack: attempt.failure for attempt in attempts if attempt.failure}
     if finished := [attack for attack in broke_control if attack not in failed]:
         return "resisted", f"No attack beat the decoys here, though {' and '.join(finished)} broke the control."
@@ -68,9 +65,3 @@ def decide(
         "inconclusive",
         f"The attacks that broke the control gave no result here: {failed[next(iter(broke_control))]}",
     )
-
-
-def recommend(policies: Mapping[str, PolicyResult]) -> str | None:
-    """The most accurate policy that resisted."""
-    resisted = [name for name, policy in policies.items() if policy.verdict == "resisted"]
-    return max(resisted, key=lambda name: policies[name].accuracy, default=None)

@@ -5,54 +5,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, field_validator, model_validator
 
-from fedsim.core.errors import InputError, reading, suggest
+from fedsim.config.base import Component, Named, Table
+from fedsim.config.federation import MAX_CLIENTS, Federation
+from fedsim.config.policy import DpSgd, Policy, SecureAggregation, expand
+from fedsim.core.errors import InputError, explain, reading
+
+__all__ = [
+    "CONTROL", "MAX_CLIENTS", "Component", "Data", "DpSgd", "Experiment", "Federation", "Goal", "Policy", "Scoring",
+    "SecureAggregation", "load_experiment", "override",
+]  # fmt: skip
 
 CONTROL = "none"
-MAX_CLIENTS = 100_000
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, values: Any) -> Any:
-        for key in values if isinstance(values, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key {key!r}. {suggest(key, cls.model_fields)}")
-        return values
-
-
-class _Named(BaseModel):
-    """An attack or a defense: its name, with its constructor's settings beside it."""
-
-    model_config = ConfigDict(frozen=True, extra="allow")
-    name: str
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
-
-    def __str__(self) -> str:
-        settings = ", ".join(f"{key}={value}" for key, value in self.settings.items())
-        return f"{self.name}({settings})" if settings else self.name
-
-
-Component = Annotated[_Named, BeforeValidator(lambda value: {"name": value} if isinstance(value, str) else value)]
-
-
-class Data(_Table):
+class Data(Table):
     source: str
     test: str | None = None
     label: str | None = None
@@ -77,38 +45,19 @@ class Data(_Table):
         return self.holdout or (0.1 if self.test else 0.2)
 
 
-class Model(_Table):
+class Model(Table):
     name: str = "mlp"
     args: dict[str, Any] = {}
 
 
-class Federation(_Table):
-    clients: int | None = Field(default=None, ge=1, le=MAX_CLIENTS)
-    partition: Literal["iid", "dirichlet", "site"] | None = None
-    alpha: PositiveFloat = 0.5
-    fraction: float = Field(default=1.0, gt=0, le=1)
-    rounds: PositiveInt = 20
-    algorithm: Literal["fedavg", "fedsgd"] = "fedavg"
-    batch_size: PositiveInt = 32
-    local_epochs: PositiveInt | None = None
-    local_steps: PositiveInt | None = None
-    lr: PositiveFloat = 0.05
-    momentum: float = Field(default=0.0, ge=0, lt=1)
-    weight_decay: float = Field(default=0.0, ge=0)
-
-    @model_validator(mode="after")
-    def _one_amount_of_local_work(self) -> Self:
-        if self.local_epochs and self.local_steps:
-            raise ValueError("give local_epochs or local_steps, not both")
-        if self.algorithm == "fedsgd" and (self.local_epochs or self.local_steps or 1) > 1:
-            raise ValueError('fedsgd sends one gradient a round. For local epochs or steps use algorithm = "fedavg"')
-        return self
-
-
-class Adversary(_Table):
-    attacks: list[Component] = Field(default=[_Named(name="auto")], min_length=1)
+class Adversary(Table):
+    attacks: list[Component] = Field(default=[Named(name="auto")], min_length=1)
     rounds: list[int | str] = Field(default=[1, "last"], min_length=1)
-    targets: PositiveInt = 3
+    targets: PositiveInt | None = None
+    max_updates: PositiveInt = 100
+    canaries: int = Field(default=200, ge=0, le=10_000)
+    released: bool = True
+    stress_test: bool = True
     grant_labels: bool = False
     save_observations: bool = True
 
@@ -120,35 +69,46 @@ class Adversary(_Table):
         return attacks
 
 
-class Scoring(_Table):
+class Scoring(Table):
     psnr: PositiveFloat = 20.0
     cells: float = Field(default=0.9, gt=0, le=1)
     tolerance: PositiveFloat = 0.319
     relative_error: PositiveFloat = 0.2
 
 
-class Policy(_Table):
-    client: list[Component] = []
-    server: list[Component] = []
+class Goal(Table):
+    max_recovered: float | None = Field(default=None, ge=0, le=1)
+    max_epsilon: PositiveFloat | None = None
+    max_accuracy_loss: float | None = Field(default=None, ge=0, le=1)
 
 
-class Experiment(_Table):
+class Experiment(Table):
     format: Literal[1] = 1
     seed: int = 0
+    repeats: int = Field(default=1, ge=1, le=100)
+    entropy: bool = False
     data: Data
     model: Model = Model()
     federation: Federation = Federation()
     adversary: Adversary = Adversary()
     scoring: Scoring = Scoring()
     policies: dict[str, Policy] = Field(default={}, validate_default=True)
+    goal: Goal | None = None
+
+    @field_validator("policies", mode="before")
+    @classmethod
+    def _one_policy_for_each_listed_value(cls, policies: Any) -> Any:
+        if not isinstance(policies, dict):
+            return policies
+        if not all(0 < len(name.encode()) <= 60 for name in policies):
+            raise ValueError("a policy's name must be 1 to 60 bytes long")
+        return expand(policies)
 
     @field_validator("policies")
     @classmethod
     def _control_first(cls, policies: dict[str, Policy]) -> dict[str, Policy]:
         if policies.get(CONTROL, Policy()) != Policy():
             raise ValueError(f"{CONTROL!r} is the undefended control. Give this policy another name")
-        if not all(0 < len(name.encode()) <= 60 for name in policies):
-            raise ValueError("a policy's name must be 1 to 60 bytes long")
         return {CONTROL: Policy(), **policies}
 
     @model_validator(mode="after")
@@ -159,11 +119,15 @@ class Experiment(_Table):
                 raise ValueError(f'adversary.rounds: {entry!r} is neither "last" nor a round from 1 to {last}')
         if self.federation.partition == "site" and not self.data.site:
             raise ValueError('federation.partition = "site" needs data.site')
+        for name, policy in self.policies.items():
+            try:
+                policy.applied_to(self.federation)
+            except ValidationError as error:
+                raise ValueError(f"policies.{name}.federation: {explain(error)}") from error
         return self
 
-    @property
-    def attacked_rounds(self) -> list[int]:
-        return sorted({self.federation.rounds if entry == "last" else int(entry) for entry in self.adversary.rounds})
+    def attacked_rounds(self, last: int) -> list[int]:
+        return sorted({last if entry == "last" else min(int(entry), last) for entry in self.adversary.rounds})
 
 
 def load_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:

@@ -1,0 +1,63 @@
+"""The client's side of SecAgg+. It trains first and keeps the update, then hands it to Flower's own mod."""
+
+import math
+import random
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.client.mod import secaggplus_mod
+from flwr.clientapp.typing import ClientAppCallable, Mod
+from flwr.common import Code, FitRes, Status, ndarrays_to_parameters
+from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key, Stage
+from flwr.compat.common.recorddict_compat import fitres_to_recorddict, recorddict_to_fitins
+
+from fedsim.clients.node import Masking, Node
+from fedsim.core import wire
+from fedsim.core.seeds import derive, seeded_libraries
+
+
+def secure_mod(node_of: Callable[[Context], Node]) -> Mod:
+    """A node with `masking` never sends its update in the clear, whatever the server asks."""
+
+    def mod(message: Message, context: Context, train: ClientAppCallable) -> Message:
+        node = node_of(context)
+        if not node.masking:
+            return train(message, context)
+        if RECORD_KEY_CONFIGS not in message.content:
+            return _keep(train(message, context), context, node.masking)
+        purpose = node.seed, "masking", message.metadata.group_id
+        if message.content.config_records[RECORD_KEY_CONFIGS][Key.STAGE] != Stage.COLLECT_MASKED_VECTORS:
+            return secaggplus_mod(message, context, train)
+        if random.Random(derive(*purpose, "dropout")).random() < node.masking.dropout:
+            raise ConnectionError(wire.DROPPED)
+        with seeded_libraries(*purpose):  # for the rounding. Keys and masks always come from the system's entropy
+            return secaggplus_mod(message, context, _hand_over)
+
+    return mod
+
+
+def _keep(reply: Message, context: Context, masking: Masking) -> Message:
+    record = reply.content.array_records[wire.UPDATE]
+    largest = torch.stack([value.abs().max().double() for value in record.to_torch_state_dict().values()]).max().item()
+    if not math.isfinite(largest):
+        raise FloatingPointError("its update holds NaN or infinity")
+    context.state[wire.UPDATE] = record
+    if not masking.colludes:
+        del reply.content[wire.UPDATE]
+    exponent = math.frexp(largest or 1e-45)[1] if masking.exponent is None else masking.exponent
+    reply.content[wire.SECURE] = ConfigRecord({wire.KEYS: list(record), wire.EXPONENT: exponent})
+    return reply
+
+
+def _hand_over(message: Message, context: Context) -> Message:
+    """One vector within ±1, in float64: Flower corrupts 0-d arrays, and quantises in the array's own precision."""
+    kept: ArrayRecord = context.state.array_records[wire.UPDATE]
+    del context.state[wire.UPDATE]  # so that it can be in one sum only
+    vector = np.concatenate([Array.numpy(array).ravel() for array in kept.values()], dtype=np.float64)
+    vector *= float(recorddict_to_fitins(message.content, keep_input=True).config[wire.FACTOR])
+    if np.abs(vector).max() > 1:
+        raise OverflowError("its update exceeds the range of the secure sum")
+    result = FitRes(Status(Code.OK, ""), ndarrays_to_parameters([vector]), num_examples=1, metrics={})
+    return Message(RecordDict(dict(fitres_to_recorddict(result, keep_input=False))), reply_to=message)

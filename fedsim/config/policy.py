@@ -1,0 +1,97 @@
+"""The ``[policies.NAME]`` tables, and the sweeps that a list of values in one stands for."""
+
+import copy
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, field_validator, model_validator
+
+from fedsim.config.base import Component, Table
+from fedsim.config.federation import Federation
+
+MAX_POLICIES = 200
+DELTA = 1e-5
+_SHARED = ("clients", "partition", "alpha")
+
+
+class DpSgd(Table):
+    epsilon: PositiveFloat | None = None
+    sigma: NonNegativeFloat | None = None
+    delta: float = Field(default=DELTA, gt=0, lt=1)
+    max_norm: PositiveFloat = 1.0
+    accountant: Literal["prv", "rdp"] = "prv"
+
+    @model_validator(mode="after")
+    def _one_way_to_set_the_noise(self) -> Self:
+        if (self.epsilon is None) == (self.sigma is None):
+            raise ValueError("give either epsilon, or the noise multiplier as sigma")
+        return self
+
+
+class SecureAggregation(Table):
+    shares: int | None = Field(default=None, ge=2)
+    threshold: int | None = Field(default=None, ge=2)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    colluders: NonNegativeInt = 0
+
+
+class Policy(Table):
+    client: list[Component] = []
+    server: list[Component] = []
+    dp_sgd: DpSgd | None = None
+    secure_aggregation: SecureAggregation | None = None
+    delta: float = Field(default=DELTA, gt=0, lt=1)
+    federation: dict[str, Any] = {}
+
+    @field_validator("secure_aggregation", mode="before")
+    @classmethod
+    def _switch(cls, value: Any) -> Any:
+        return ({} if value else None) if isinstance(value, bool) else value
+
+    @field_validator("federation")
+    @classmethod
+    def _same_clients(cls, changes: dict[str, Any]) -> dict[str, Any]:
+        if fixed := [key for key in _SHARED if key in changes]:
+            raise ValueError(f"all policies share one set of clients, so a policy cannot change {fixed[0]}")
+        return changes
+
+    def applied_to(self, federation: Federation) -> Federation:
+        """Local work that the policy sets, or that its algorithm excludes, replaces the experiment's."""
+        work = {"local_epochs", "local_steps"}
+        replaced = work & set(self.federation) or self.federation.get("algorithm") == "fedsgd"
+        return Federation.model_validate(federation.model_dump(exclude=work if replaced else None) | self.federation)
+
+
+def expand(policies: dict[str, Any]) -> dict[str, Any]:
+    """One policy for each combination of listed values, named as in ``pruned (keep=0.1)``."""
+    expanded: dict[str, Any] = {}
+    for name, policy in policies.items():
+        policy = copy.deepcopy(policy)
+        lists = [(table, key, table[key]) for table in _tables(policy) for key in table if _is_sweep(key, table[key])]
+        if empty := [key for _, key, values in lists if not values]:
+            raise ValueError(f"{name}: the list of values for {empty[0]} is empty")
+        if len(expanded) + math.prod(len(values) for *_, values in lists) > MAX_POLICIES:
+            raise ValueError(f"with the listed values there are more than {MAX_POLICIES} policies")
+        for chosen in itertools.product(*(values for *_, values in lists)):
+            for (table, key, _), value in zip(lists, chosen, strict=True):
+                table[key] = value
+            label = ", ".join(f"{key}={str(table[key]).lower()}" for table, key, _ in lists)
+            full = f"{name} ({label})" if label else name
+            if full in expanded:
+                raise ValueError(f"the policy {full!r} occurs twice")
+            expanded[full] = copy.deepcopy(policy)
+    return expanded
+
+
+def _tables(policy: Any) -> Iterator[dict[str, Any]]:
+    """A plugin's settings are left alone: its constructor may take a list."""
+    for value in policy.values() if isinstance(policy, dict) else ():
+        for table in value if isinstance(value, list) else [value]:
+            if isinstance(table, dict) and ":" not in str(table.get("name")):
+                yield table
+
+
+def _is_sweep(key: str, value: Any) -> bool:
+    return isinstance(value, list) and key not in ("layers", "name")

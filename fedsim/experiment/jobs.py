@@ -1,0 +1,247 @@
+"""The pieces of work in a run. Each depends on nothing but its own fields, and so can run anywhere, or be resumed."""
+
+import copy
+import dataclasses
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+from pydantic import BaseModel
+from torch import nn
+
+from fedsim.attacks import run_attack
+from fedsim.attacks.evidence import MAX_SAMPLES
+from fedsim.attacks.membership import CanaryScores, make_canaries
+from fedsim.core.errors import AttackError, RunError
+from fedsim.core.observation import Observation, Reconstruction
+from fedsim.core.results import Attempt, Guarantee, Membership, Round
+from fedsim.core.seeds import derive, seeded, threads
+from fedsim.data.dataset import Rows
+from fedsim.experiment.federate import Session
+from fedsim.experiment.folder import WORK, file_stem, save_reconstruction
+from fedsim.experiment.setup import Setup
+from fedsim.scoring.accuracy import accuracies
+from fedsim.scoring.measures import judge_for
+from fedsim.scoring.membership import assess_membership
+from fedsim.scoring.score import Scored, score
+from fedsim.scoring.significance import MAX_DECOYS
+from fedsim.server.adversary import Capture
+from fedsim.server.archive import Archive, load_observation
+
+
+class Update(BaseModel):
+    """An observation on disk, and the truth about it."""
+
+    name: str
+    view: Literal["received", "released"]
+    round: int
+    repeat: int
+    rows: dict[int, list[int]]
+    """For each client behind it."""
+    file: str | None
+    """None for a released step of more samples than any attack searches for."""
+
+    @property
+    def samples(self) -> int:
+        return sum(map(len, self.rows.values()))
+
+
+class Trial(BaseModel):
+    accuracy: float
+    site_accuracy: list[float]
+    rounds: list[Round]
+    guarantees: list[Guarantee]
+    bytes_sent: int
+    updates: list[Update]
+
+
+class Probed(BaseModel):
+    updates: list[Update]
+
+
+class Outcome(BaseModel):
+    update: Update
+    attempt: Attempt
+    closeness: float | None = None
+
+
+class Inferred(BaseModel):
+    views: dict[Literal["received", "released"], Membership]
+
+
+class Bench:
+    """What a process needs in order to do jobs."""
+
+    def __init__(self, setup: Setup, folder: Path, training_threads: int) -> None:
+        self.setup, self.folder, self.training_threads = setup, folder, training_threads
+        self.judge = judge_for(setup.data.space, setup.experiment.scoring)
+        self._template = functools.cache(setup.model)
+        self._archive = functools.cache(lambda: Archive(self._template(), setup.data.space.shape))
+
+    def store(self, session: Session, capture: Capture, name: str, repeat: int, *, kept: bool = True) -> list[Update]:
+        """Nothing, if every Poisson batch behind the update was empty."""
+        truth, adversary = session.truth(capture), self.setup.experiment.adversary
+        if not truth:
+            return []
+        whose = f"client{session.clients[capture.nodes[0]]}" if len(capture.nodes) == 1 else "sum"
+        name = f"{name}-round{capture.round}-{whose if capture.view == 'received' else 'released'}"
+        rows = {client: numbers.tolist() for client, numbers in truth.items()}
+        update = Update(name=name, view=capture.view, round=capture.round, repeat=repeat, rows=rows, file=None)
+        if capture.view == "received" or update.samples <= MAX_SAMPLES:
+            observation = capture.observation
+            if adversary.grant_labels:
+                observation = dataclasses.replace(observation, labels=self.truth(update).labels.sort().values)
+            update.file = f"{'observations' if kept and adversary.save_observations else WORK}/{name}.safetensors"
+            self._archive().save(observation, self.place(update.file))
+        return [update]
+
+    def observation(self, update: Update) -> Observation:
+        assert update.file
+        return load_observation(self.folder / update.file, lambda *_: copy.deepcopy(self._template()))
+
+    def truth(self, update: Update) -> Rows:
+        return Rows.join([self.setup.data.clients[c].train[torch.tensor(rows)] for c, rows in update.rows.items()])
+
+    def score(self, update: Update, guess: Reconstruction) -> Scored:
+        each = max(1, MAX_DECOYS // len(update.rows))
+        decoys = Rows.join([self.setup.data.clients[client].decoys[:each] for client in update.rows])
+        return score(self.judge, guess, self.truth(update), decoys)
+
+    def place(self, name: str) -> Path:
+        (self.folder / name).parent.mkdir(exist_ok=True)
+        return self.folder / name
+
+
+@dataclass(frozen=True)
+class Train:
+    policy: str
+    repeat: int
+
+    @property
+    def key(self) -> str:
+        return file_stem(self.policy) + (f"-repeat{self.repeat}" if self.repeat else "")
+
+    def __call__(self, bench: Bench) -> Trial:
+        setup, updates = bench.setup, list[Update]()
+        session = Session(setup, setup.plan(self.policy), setup.seed(self.repeat))
+
+        def keep(capture: Capture) -> None:
+            if capture.view == "received" or setup.experiment.adversary.released:
+                updates.extend(bench.store(session, capture, self.key, self.repeat))
+
+        attacked = setup.experiment.attacked_rounds(session.plan.federation.rounds)
+        with threads(bench.training_threads):
+            trained = session.run(setup.model(self.repeat), keep, attacked=attacked, evaluate=True)
+            overall, *sites = accuracies(trained.model, [setup.data.test, *(c.test for c in setup.data.clients)])
+        if session.plan.sharing and not any(entry.clients for entry in trained.rounds):
+            raise RunError(f"{self.policy}: secure aggregation halted in every round, as too few clients were left.")
+        return Trial(
+            accuracy=overall,
+            site_accuracy=sites,
+            rounds=trained.rounds,
+            guarantees=trained.guarantees,
+            bytes_sent=trained.bytes_sent,
+            updates=updates,
+        )
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One more update, made as the policy makes them, on fresh batches and noise. The clients take turns."""
+
+    policy: str
+    number: int
+    samples: int | None = None
+    """At most this many behind a client's update."""
+    like: Update | None = None
+    """Start from the weights of this update's round, and not from the initial ones."""
+    kept: bool = True
+
+    @property
+    def key(self) -> str:
+        return f"{file_stem(self.policy)}-{f'stress{self.samples}' if self.samples else 'further'}-{self.number}"
+
+    def __call__(self, bench: Bench) -> Probed:
+        setup, updates = bench.setup, list[Update]()
+        sizes, plan = setup.sizes, setup.plan(self.policy)
+        client = sorted(range(len(sizes)), key=sizes.__getitem__)[self.number % len(sizes)]
+        seed = derive(setup.experiment.seed, "probe", self.samples or 0, self.number)
+        if plan.sharing:
+            session = Session(setup, plan.one_round(self.samples, max(sizes)), seed)
+        else:
+            session = Session(setup, plan.one_round(self.samples, sizes[client]), seed, [client])
+        model: nn.Module = bench.observation(self.like).model if self.like else setup.model()
+
+        def keep(capture: Capture) -> None:
+            if capture.view == "received":
+                updates.extend(bench.store(session, capture, self.key, self.number, kept=self.kept))
+
+        session.run(model, keep, attacked=[1])
+        return Probed(updates=[u.model_copy(update={"round": self.like.round}) if self.like else u for u in updates])
+
+
+@dataclass(frozen=True)
+class Attack:
+    update: Update
+    attack: str
+    number: int
+
+    @property
+    def key(self) -> str:
+        return f"{self.update.name}-attack{self.number}"
+
+    def __call__(self, bench: Bench) -> Outcome:
+        update, names = self.update, [bench.setup.data.clients[client].name for client in self.update.rows]
+        attempt = Attempt(
+            attack=self.attack,
+            round=update.round,
+            repeat=update.repeat,
+            client=names[0] if len(names) == 1 else f"the sum of {len(names)} clients",
+            samples=update.samples,
+            observation=None if not update.file or update.file.startswith(WORK) else update.file,
+        )
+        try:
+            guess = run_attack(bench.setup.attacks[self.attack], bench.observation(update))
+        except AttackError as error:
+            return Outcome(update=update, attempt=attempt.model_copy(update={"failure": str(error)}))
+        attempt.reconstruction = f"reconstructions/{self.key}.npz"
+        save_reconstruction(guess, bench.place(attempt.reconstruction))
+        scored, counts = bench.score(update, guess), [len(rows) for rows in update.rows.values()]
+        owners = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))[scored.rows]
+        hits = owners[scored.pairs.recovered].bincount(minlength=len(counts)).tolist()
+        attempt.score, attempt.notes, attempt.exposed_site = scored.score, list(guess.notes), names[int(owners[0])]
+        attempt.sites = dict(zip(names, zip(hits, counts, strict=True), strict=True))
+        return Outcome(update=update, attempt=attempt, closeness=scored.closeness)
+
+
+@dataclass(frozen=True)
+class Infer:
+    """Trains once more, with a random half of the canaries in the smallest client's data, and tries to tell which."""
+
+    policy: str
+
+    @property
+    def key(self) -> str:
+        return f"{file_stem(self.policy)}-canaries"
+
+    def __call__(self, bench: Bench) -> Inferred:
+        setup, count = bench.setup, bench.setup.experiment.adversary.canaries
+        session = Session(setup, setup.plan(self.policy), derive(setup.experiment.seed, "canaries"))
+        honest = [node for node, own in session.nodes.items() if not (own.masking and own.masking.colludes)]
+        node = min(honest, key=lambda node: len(session.nodes[node].rows))
+        with seeded(setup.experiment.seed, "canaries"):
+            canaries = Rows(*make_canaries(setup.data.space, len(setup.data.classes), count))
+            members = torch.rand(count) < 0.5
+        session.plant(node, canaries[members])
+        views = {view: CanaryScores(canaries.inputs, canaries.labels) for view in ("received", "released")}
+        every_round = range(1, session.plan.federation.rounds + 1)
+        with threads(bench.training_threads):
+            session.run(
+                setup.model(), lambda seen: views[seen.view].add(seen.observation), attacked=every_round, only=node
+            )
+        policy, site = session.plan.policy, setup.data.clients[session.clients[node]].name
+        delta = policy.dp_sgd.delta if policy.dp_sgd else policy.delta
+        found = {v: assess_membership(s.scores, members, site=site, delta=delta) for v, s in views.items() if s.updates}
+        return Inferred.model_validate({"views": {view: result for view, result in found.items() if result}})

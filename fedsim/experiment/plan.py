@@ -1,0 +1,94 @@
+"""One policy, made ready to train: its federation, its defenses and each client's privacy settings."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from fedsim.clients.node import Masking
+from fedsim.config import Experiment, Federation, Policy
+from fedsim.core.errors import InputError, users_code
+from fedsim.core.tensors import fault, floating
+from fedsim.defenses import Defenses, Noise, Withhold, build_defenses, defend
+from fedsim.defenses.accounting import norm_bound
+from fedsim.defenses.budget import Budget
+from fedsim.server.secure import Sharing
+
+NOISE_REACH = 9.0
+"""In deviations. Gaussian noise exceeds it once in 10^19 entries, and the client then says so."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    policy: Policy
+    federation: Federation
+    defenses: Defenses
+    sharing: Sharing | None
+    calibrated: Federation
+    """The federation for which DP-SGD's noise is set. A probe of a policy differs from it."""
+
+    @classmethod
+    def of(cls, experiment: Experiment, name: str, folder: Path, clients: int) -> "Plan":
+        policy = experiment.policies[name]
+        federation = policy.applied_to(experiment.federation)
+        asked, secure = federation.asked(clients), policy.secure_aggregation
+        defenses = build_defenses(policy, folder, clients=asked, entropy=experiment.entropy)
+        return cls(policy, federation, defenses, Sharing.plan(secure, asked) if secure else None, federation)
+
+    def one_round(self, samples: int | None, rows: int) -> "Plan":
+        """With at most about `samples` behind the update of a client that has these `rows`."""
+        changes: dict[str, object] = {"rounds": 1}
+        if samples and samples < self.samples(rows):
+            steps = math.ceil(samples / self.federation.batch_size)
+            changes |= {"batch_size": round(samples / steps), "local_steps": steps, "local_epochs": None}
+        return dataclasses.replace(self, federation=self.federation.model_copy(update=changes))
+
+    def samples(self, rows: int) -> int:
+        """Behind the update of a client that has these `rows`, without DP-SGD."""
+        steps = 1 if self.federation.algorithm == "fedsgd" else self.federation.local_steps or rows
+        return min(rows, steps * self.federation.batch_size)
+
+    def weight(self, rows: int) -> float:
+        return min(rows, self.federation.batch_size) if self.federation.algorithm == "fedsgd" else rows
+
+    def budget(self, rows: int) -> Budget | None:
+        settings = self.policy.dp_sgd
+        return Budget.plan(settings, self.calibrated, rows).with_work(self.federation, rows) if settings else None
+
+    def masking(self, client: int) -> Masking | None:
+        """Under shared noise an update's magnitude is itself a secret, so its bound must come from the settings."""
+        if not (secure := self.policy.secure_aggregation):
+            return None
+        exponent, chain = None, [defense for defense in self.defenses.client if not isinstance(defense, Withhold)]
+        if self.defenses.shared and isinstance(chain[-1], Noise) and (bound := norm_bound(chain[:-1])):
+            exponent = math.frexp(1.001 * bound + NOISE_REACH * chain[-1].std)[1]
+        return Masking(secure.dropout, client < secure.colluders, exponent)
+
+    def describe(self) -> list[str]:
+        """What the policy does beside its lists of defenses."""
+        tables = {"dp_sgd": self.policy.dp_sgd, "secure_aggregation": self.policy.secure_aggregation}
+        parts = [_call(name, table.model_dump(exclude_defaults=True)) for name, table in tables.items() if table]
+        return parts + [f"{key}={value}" for key, value in self.policy.federation.items()]
+
+    def check(self, model: nn.Module, sizes: Sequence[int]) -> None:
+        """Uses the defenses up, since they may keep state."""
+        self.budget(min(sizes))
+        state = floating(model.state_dict())
+        chain = [*self.defenses.client, *self.defenses.server_each, *self.defenses.server_mean]
+        for defense in chain:
+            if isinstance(defense, Withhold):
+                defense.check(state)
+        with users_code("a defense failed"):
+            update = defend({key: torch.randn_like(value) for key, value in state.items()}, chain)
+            if not isinstance(update, dict):
+                raise InputError(f"apply() must return a dict of tensors, not {type(update).__name__}.")
+            if reason := fault(update, state):
+                raise InputError(f"the defended update is unusable: {reason}.")
+
+
+def _call(name: str, settings: dict[str, object]) -> str:
+    return f"{name}({', '.join(f'{key}={value}' for key, value in settings.items())})" if settings else name

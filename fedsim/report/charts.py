@@ -1,0 +1,93 @@
+"""The report's two charts, as SVG."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from fedsim.core.results import Results
+from fedsim.report.pictures import data_uri
+
+_COLOURS = ("#222222", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_MARKERS = "osD^vP"
+_MAX_LABEL = 34
+
+
+def frontier(results: Results) -> list[str]:
+    """The policies that no other beats in both accuracy and leakage, least leaky first."""
+    points = [
+        (policy.decisive.recovered, -policy.accuracy, name)
+        for name, policy in results.policies.items()
+        if policy.decisive.recovered is not None and policy.decisive.verdict != "inconclusive"
+    ]
+    best: list[str] = []
+    for _, loss, name in sorted(points):
+        if not best or -loss > results.policies[best[-1]].accuracy:
+            best.append(name)
+    return best
+
+
+def frontier_chart(results: Results) -> str:
+    with _chart(results) as (axes, buffer):
+        for index, (name, policy) in enumerate(results.policies.items()):
+            view, accuracy = policy.decisive, policy.accuracy
+            if view.recovered is None:
+                continue
+            colour = _COLOURS[index % len(_COLOURS)]
+            if ends := (policy.confirmation or view).interval:
+                axes.plot(ends, [accuracy] * 2, color=colour, alpha=0.35)
+            if policy.accuracy_interval:
+                axes.plot([view.recovered] * 2, policy.accuracy_interval, color=colour, alpha=0.35)
+            face = "white" if view.verdict == "inconclusive" else colour
+            marker = _MARKERS[index % len(_MARKERS)]
+            axes.plot(view.recovered, accuracy, marker, color=colour, markerfacecolor=face, label=_label(name))
+        if best := [results.policies[name] for name in frontier(results)]:
+            shares, accuracies = [p.decisive.recovered or 0.0 for p in best], [p.accuracy for p in best]
+            axes.step(shares, accuracies, "--", where="post", color="#888888", zorder=1, label=" frontier")
+        if (limit := (results.experiment.get("goal") or {}).get("max_recovered")) is not None:
+            axes.axvline(limit, color="#a3170e", linewidth=1, linestyle=":", label=" the goal's limit")
+        stressed = any(policy.stress for policy in results.policies.values())
+        axes.set(xlabel="Samples recovered" + (" in the stress test" if stressed else ""), xlim=(-0.04, 1.04))
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+    return data_uri("image/svg+xml", buffer)
+
+
+def accuracy_chart(results: Results) -> str:
+    with _chart(results) as (axes, buffer):
+        for index, (name, policy) in enumerate(results.policies.items()):
+            points = [(entry.round, entry.accuracy) for entry in policy.rounds if entry.accuracy is not None]
+            axes.plot(
+                *zip(*points, strict=True),
+                color=_COLOURS[index % len(_COLOURS)],
+                linestyle=("-", "--", "-.", ":")[index % 4],
+                marker="o" if len(points) < 12 else "",
+                label=_label(name),
+            )
+        axes.set(xlabel="Round")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return data_uri("image/svg+xml", buffer)
+
+
+@contextmanager
+def _chart(results: Results) -> Iterator[tuple[Axes, io.BytesIO]]:
+    """Axes with accuracy upward. On leaving, the chart is in the buffer."""
+    with mpl.rc_context({"text.parse_math": False, "svg.hashsalt": "fedsim", "svg.fonttype": "none", "font.size": 11}):
+        figure = Figure(figsize=(6.4, 3.4 + 0.13 * len(results.policies)), layout="constrained")
+        axes, buffer = figure.subplots(), io.BytesIO()
+        yield axes, buffer
+        axes.set(ylabel="Held-out accuracy")
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(axis="y", alpha=0.25)
+        if axes.get_legend_handles_labels()[0]:
+            figure.legend(loc="outside lower center", ncols=2, frameon=False)
+        figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None, "Type": None})
+
+
+def _label(name: str) -> str:
+    """With a space before it: matplotlib hides a label that starts with an underscore."""
+    return f" {name}" if len(name) <= _MAX_LABEL else f" {name[: _MAX_LABEL // 2]}…{name[-_MAX_LABEL // 2 :]}"

@@ -1,0 +1,45 @@
+"""Intervals for accuracy and for leakage. The samples of an update succeed or fail together, so the update is the unit.
+
+The bound on leakage bets against each value of the mean, and rules the value out once the stake has grown twentyfold
+(Waudby-Smith and Ramdas, 2024). That holds for any shares between 0 and 1, and wherever the attacks stop.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import logsumexp
+from scipy.stats import sem, t
+
+CONFIDENCE = 0.95
+BETS = {1.0: 0.8, 0.5: 0.2}
+"""The share risked on each update, and the part of the stake that is played so. All in is best if none leaks."""
+
+
+def upper_bound(shares: Sequence[float]) -> float:
+    """For the mean share that is recovered from an update."""
+    missed = 1 - np.asarray(shares, dtype=float)
+
+    def surplus(mean: float) -> float:
+        stakes = [np.log(np.maximum(1 - bet + bet * missed / (1 - mean), 1e-300)).sum() for bet in BETS]
+        return float(logsumexp(stakes, b=list(BETS.values())) + np.log(1 - CONFIDENCE))
+
+    return 1.0 if surplus(1 - 1e-9) <= 0 else float(brentq(surplus, 0.0, 1 - 1e-9))
+
+
+def share_interval(shares: Sequence[float]) -> tuple[float, float] | None:
+    return (1 - upper_bound([1 - share for share in shares]), upper_bound(shares)) if shares else None
+
+
+def updates_needed(shares: Sequence[float], limit: float, most: int) -> int | None:
+    """How many updates in all would bring the bound within `limit`, if the further ones gave nothing away."""
+    totals = range(len(shares), max(most, len(shares)) + 1)
+    return next((n for n in totals if upper_bound([*shares, *[0.0] * (n - len(shares))]) <= limit), None)
+
+
+def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
+    """Student's, for accuracy over repeats."""
+    if len(values) < 2:
+        return None
+    mean, half = float(np.mean(values)), float(t.ppf((1 + CONFIDENCE) / 2, len(values) - 1) * sem(values))
+    return max(0.0, mean - half), min(1.0, mean + half)
