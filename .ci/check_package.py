@@ -52,13 +52,11 @@ def main():
         scratch = Path(name).resolve()
         policies = run_demo(build_wheel(scratch), scratch / "from-wheel")
         verdicts = {name: policy["verdict"] for name, policy in policies.items()}
-        if policies["none"]["recovered"] < 0.9 or verdicts != dict.fromkeys(policies, "leaks") | {
-            "client-noise": "resisted"
-        }:
+        expected = dict.fromkeys(policies, "leaks") | dict.fromkeys(("client-noise", "dp-sgd"), "resisted")
+        if policies["none"]["recovered"] < 0.9 or verdicts != expected:
             sys.exit(f"The demo no longer shows what the README says: {verdicts}")
-        short = run_demo(
-            f"git+{ROOT.as_uri()}", scratch / "from-git", "--set", "federation.rounds=1", "--set", "policies={}"
-        )
+        brief = ("--set", "federation.rounds=1", "--set", "policies={}", "--set", "adversary.released=false")
+        short = run_demo(f"git+{ROOT.as_uri()}", scratch / "from-git", *brief, "--jobs", "1")
         if short["none"]["verdict"] != "leaks":
             sys.exit("Installed from git, the demo's control did not leak.")
 

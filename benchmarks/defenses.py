@@ -6,6 +6,7 @@ DATA also holds adult/adult.data and adult/adult.test.
 """
 
 import functools
+import itertools
 import tempfile
 import time
 import tomllib
@@ -60,7 +61,7 @@ def measure(args, name):
         folder.mkdir(parents=True)
         results = run_experiment(setup, folder, title=name, jobs=1, progress=progress)
         draw_report(folder)
-    seconds = (after - before for before, after in zip(clock, clock[1:], strict=False))
+    seconds = (after - before for before, after in itertools.pairwise(clock))
     rows = [row(results, *item, taken) for item, taken in zip(results.policies.items(), seconds, strict=True)]
     return " ".join(words.exposure(results)), rows
 

@@ -4,6 +4,7 @@ python benchmarks/overhead.py
 """
 
 import copy
+import logging
 import statistics
 import time
 import warnings
@@ -115,5 +116,6 @@ def rows():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    logging.getLogger("flwr").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     table(("Case", "Plain", "fedsim", "Ratio"), rows())

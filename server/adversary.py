@@ -111,7 +111,8 @@ class Adversary:
 
     def _observe(self, update: Tensors, nodes: Sequence[int], later: Sequence[dict[str, Any]] = ()) -> Observation:
         """`update` is the weighted mean of those of `nodes`, in which their own noise has partly cancelled."""
-        shares = [self.weights[node] / sum(self.weights[n] for n in nodes) for node in nodes]
+        whole = sum(self.weights[node] for node in nodes)
+        shares = [self.weights[node] / whole for node in nodes]
         defenses = [
             defense | {"multiplier": defense["multiplier"] * math.hypot(*shares)}
             if "multiplier" in defense

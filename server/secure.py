@@ -32,6 +32,7 @@ DEFAULT_SHARES = 11
 MIN_LEVELS = 2**26
 MAX_CLIENTS = 2**17
 """Beyond it, the masked vectors' sum overflows 64 bits."""
+COST = "secure-cost"
 BYTES = "bytes"
 ROUNDING = "rounding"
 _HALTED = "secure aggregation halted"
@@ -124,7 +125,7 @@ class SecureSum:
         for node, reply in replies.items():
             reply.content[wire.MEAN], reply.content[RECORD_KEY_CONFIGS] = record, attempt.masked[node]
             size = sum(map(len, cast(list[bytes], attempt.masked[node][Key.MASKED_PARAMETERS])))
-            reply.content[wire.SECURE] = MetricRecord({BYTES: size, ROUNDING: rounding})
+            reply.content[COST] = MetricRecord({BYTES: size, ROUNDING: rounding})
 
 
 class _Attempt:

@@ -17,7 +17,7 @@ from fedsim.core.errors import RunError
 from fedsim.core.seeds import derive, seeded
 from fedsim.core.tensors import Tensors, fault
 from fedsim.defenses import Defenses, defend, encoded_size
-from fedsim.server.secure import BYTES, ROUNDING, is_dropout
+from fedsim.server.secure import BYTES, COST, ROUNDING, is_dropout
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Averaging(Strategy):
                 if reason := (f"it failed: {reply.error.reason}" if reply.has_error() else fault(update, state)):
                     refused[node] = reason
                     continue
-                if secure := reply.content.metric_records.get(wire.SECURE):
+                if secure := reply.content.metric_records.get(COST):
                     sizes[node], rounding = int(str(secure[BYTES])), float(str(secure[ROUNDING]))
                 else:
                     sizes[node] = encoded_size(update, self.defenses.client)

@@ -16,7 +16,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/experiment.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/experiment.md", "docs/defenses.md"])
 def test_the_experiments_are_valid(page):
     (text,) = blocks(page, "toml")
     assert len(Experiment.model_validate(tomllib.loads(text)).policies) > 1
@@ -35,6 +35,12 @@ def test_the_plugins_work(run, tmp_path):
     sign = 'policies.sign.client=[{ name = "plugins.py:Sign", size = 0.01 }]'
     policies = run('adversary.attacks=["plugins.py:StrongestRow"]', "federation.batch_size=1", sign)["policies"]
     assert (policies["none"]["recovered"], policies["sign"]["recovered"]) == (1, 0)
+
+
+def test_the_mod_is_accepted_by_flower():
+    names = {}
+    exec(*blocks("docs/defenses.md", "python"), names)
+    assert callable(names["app"])
 
 
 def test_every_link_leads_somewhere():

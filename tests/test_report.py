@@ -13,7 +13,8 @@ SETTINGS = (
     'data={source="t.csv", label="y", site="site"}',
     "federation.clients=2",
     "adversary.canaries=40",
-    "adversary.released=true",
+    'adversary.attacks=[{name="exact", steps=10}]',
+    "model.args.hidden=[128]",
     f'policies={{"{HOSTILE}"={{dp_sgd={{sigma=8}}}}, "_pruned"={{client=[{{name="prune", keep=[0.9]}}]}}}}',
     "goal.max_epsilon=2",
 )

@@ -5,7 +5,7 @@ CONFIG = "config"
 UPDATE = "update"
 METRICS = "metrics"
 SECURE = "secure"
-"""Under secure aggregation: what a client declares before masking, or what the server asks of it."""
+"""Under secure aggregation: what a client declares before masking."""
 MEAN = "mean"
 """Under secure aggregation: the weighted mean of the survivors' updates, which stands in for each of them."""
 

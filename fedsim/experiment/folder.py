@@ -55,8 +55,9 @@ def _numbered(name: str) -> Iterator[Path]:
 
 
 def file_stem(policy: str) -> str:
+    """Distinct for distinct names, also where the disk ignores case. It never holds a ``+``."""
     stem = quote(policy, safe="=")
-    return stem if len(stem) <= 180 else f"{stem[:160]}-{derive(0, policy):x}"
+    return stem if len(stem) <= 160 and policy == policy.lower() else f"{stem[:140]}-{derive(0, policy):x}"
 
 
 def write_whole(path: Path, text: str) -> None:

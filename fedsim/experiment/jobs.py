@@ -121,7 +121,7 @@ class Train:
 
     @property
     def key(self) -> str:
-        return file_stem(self.policy) + (f"-repeat{self.repeat}" if self.repeat else "")
+        return file_stem(self.policy) + (f"+repeat{self.repeat}" if self.repeat else "")
 
     def __call__(self, bench: Bench) -> Trial:
         setup, updates = bench.setup, list[Update]()
@@ -161,7 +161,7 @@ class Probe:
 
     @property
     def key(self) -> str:
-        return f"{file_stem(self.policy)}-{f'stress{self.samples}' if self.samples else 'further'}-{self.number}"
+        return f"{file_stem(self.policy)}+{f'stress{self.samples}' if self.samples else 'further'}+{self.number}"
 
     def __call__(self, bench: Bench) -> Probed:
         setup, updates = bench.setup, list[Update]()
@@ -224,7 +224,7 @@ class Infer:
 
     @property
     def key(self) -> str:
-        return f"{file_stem(self.policy)}-canaries"
+        return f"{file_stem(self.policy)}+canaries"
 
     def __call__(self, bench: Bench) -> Inferred:
         setup, count = bench.setup, bench.setup.experiment.adversary.canaries

@@ -115,7 +115,7 @@ def advice(results: Results) -> list[str]:
     if view.interval:
         bound = percent(view.interval[1])
         sentences.append(f"Over {view.updates} attacked update(s), at most {bound} is recovered, with 95% confidence.")
-        if view.interval[1] > 0.05 and not (goal and goal["max_recovered"] is not None):
+        if view.interval[1] > 0.05 and not (goal and (goal["max_recovered"] or goal["max_epsilon"])):
             sentences[-1] += " Those are too few to sign for: set max_recovered in [goal], and more are attacked."
     if "leaks" in (policy.verdict, policy.decisive.verdict, view.verdict):
         sentences.append("It still leaks in part: the guesses are nearer to the data than chance allows.")

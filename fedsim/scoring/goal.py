@@ -69,7 +69,11 @@ def _shortfall(policy: PolicyResult, control: PolicyResult, goal: Goal) -> str |
             return "It leaks."
         if view.verdict == "leaks" and (view.recovered or 0) > (goal.max_recovered or 0):
             return f"{view.recovered:.0%} of the samples were recovered, which is above the limit."
-    return "The attacks on it were inconclusive." if policy.decisive.verdict == "inconclusive" else None
+    if policy.decisive.verdict == "inconclusive":
+        return "The attacks on it were inconclusive."
+    if goal.max_recovered is not None and not (control.decisive.verdict == "leaks" and control.decisive.recovered):
+        return "The attacks recovered nothing even from the control, so they cannot vouch for any policy."
+    return None
 
 
 def _gather(name: str, policy: PolicyResult, limit: float, confirm: Confirm, most: int) -> list[float]:
