@@ -5,17 +5,20 @@ import random
 from collections.abc import Callable
 
 import numpy as np
-import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.client.mod import secaggplus_mod
 from flwr.clientapp.typing import ClientAppCallable, Mod
 from flwr.common import Code, FitRes, Status, ndarrays_to_parameters
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key, Stage
 from flwr.compat.common.recorddict_compat import fitres_to_recorddict, recorddict_to_fitins
+from numpy.typing import NDArray
 
 from fedsim.clients.node import Masking, Node
 from fedsim.core import wire
 from fedsim.core.seeds import derive, seeded_libraries
+
+PIECE = 2**17
+"""Entries in each array that Flower is given. Its many passes over one then stay in the cache."""
 
 
 def secure_mod(node_of: Callable[[Context], Node]) -> Mod:
@@ -40,7 +43,7 @@ def secure_mod(node_of: Callable[[Context], Node]) -> Mod:
 
 def _keep(reply: Message, context: Context, masking: Masking) -> Message:
     record = reply.content.array_records[wire.UPDATE]
-    largest = torch.stack([value.abs().max().double() for value in record.to_torch_state_dict().values()]).max().item()
+    largest = float(np.max([_largest(array.numpy()) for array in record.values()]))
     if not math.isfinite(largest):
         raise FloatingPointError("its update holds NaN or infinity")
     context.state[wire.UPDATE] = record
@@ -52,12 +55,21 @@ def _keep(reply: Message, context: Context, masking: Masking) -> Message:
 
 
 def _hand_over(message: Message, context: Context) -> Message:
-    """One vector within ±1, in float64: Flower corrupts 0-d arrays, and quantises in the array's own precision."""
+    """Vectors within ±1, in float64: Flower corrupts 0-d arrays, and quantises in the array's own precision."""
     kept: ArrayRecord = context.state.array_records[wire.UPDATE]
     del context.state[wire.UPDATE]  # so that it can be in one sum only
-    vector = np.concatenate([Array.numpy(array).ravel() for array in kept.values()], dtype=np.float64)
-    vector *= float(recorddict_to_fitins(message.content, keep_input=True).config[wire.FACTOR])
-    if np.abs(vector).max() > 1:
+    factor = float(recorddict_to_fitins(message.content, keep_input=True).config[wire.FACTOR])
+    vectors = (array.numpy().ravel() for array in kept.values())
+    pieces = [
+        np.multiply(vector[start : start + PIECE], factor, dtype=np.float64)
+        for vector in vectors
+        for start in range(0, len(vector), PIECE)
+    ]
+    if max(map(_largest, pieces)) > 1:
         raise OverflowError("its update exceeds the range of the secure sum")
-    result = FitRes(Status(Code.OK, ""), ndarrays_to_parameters([vector]), num_examples=1, metrics={})
+    result = FitRes(Status(Code.OK, ""), ndarrays_to_parameters(pieces), num_examples=1, metrics={})
     return Message(RecordDict(dict(fitres_to_recorddict(result, keep_input=False))), reply_to=message)
+
+
+def _largest(values: NDArray[np.floating]) -> float:
+    return float(np.maximum(values.max(initial=0), -values.min(initial=0)))

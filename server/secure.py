@@ -176,5 +176,5 @@ class _Attempt:
         return [(SimpleNamespace(node_id=node), FitIns(nothing, {wire.FACTOR: f})) for node, f in self.factors.items()]
 
     def aggregate_fit(self, _: object, results: list[tuple[object, FitRes]], __: object) -> tuple[None, dict[str, int]]:
-        self.mean = torch.from_numpy(parameters_to_ndarrays(results[0][1].parameters)[0])
+        self.mean = torch.cat(list(map(torch.from_numpy, parameters_to_ndarrays(results[0][1].parameters))))
         return None, {}

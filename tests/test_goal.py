@@ -128,8 +128,10 @@ def test_a_killed_parallel_run_resumes_to_the_result_of_a_serial_one(run, experi
 
 
 def test_only_the_same_experiment_on_the_same_data_is_resumed(fedsim, experiment, tmp_path, monkeypatch):
+    swept = f'policies.{"long" * 14}.client=[{{name="clip", max_norm=[1]}}]'
+
     def resume(*flags):
-        return fedsim("run", experiment, "--resume", "--jobs", 1, *flags)
+        return fedsim("run", experiment, "--resume", "--jobs", 1, "--set", swept, *flags)
 
     def interrupt(*_):
         raise KeyboardInterrupt

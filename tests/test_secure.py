@@ -65,6 +65,11 @@ def test_sixteen_large_clients_get_the_right_weighted_mean():
     assert_mean(secure_round(vectors, weights, shares=5), vectors, weights, list(range(16)))
 
 
+def test_a_long_update_is_put_together_again():
+    vectors = make(lambda: torch.randn(2, 300_000))
+    assert_mean(secure_round(vectors, [1, 3]), vectors, [1, 3], [0, 1])
+
+
 def test_the_largest_values_do_not_wrap():
     vectors = torch.ones(4, 3)
     assert_mean(secure_round(vectors, [1] * 4, masking=Masking(exponent=0)), vectors, [1] * 4, [0, 1, 2, 3])
@@ -102,7 +107,7 @@ def test_a_masked_message_says_nothing_of_its_update():
     content = secure_round(vectors, [1] * 3)[0].content
     masked = torch.from_numpy(bytes_to_ndarray(content[RECORD_KEY_CONFIGS][Key.MASKED_PARAMETERS][1]))
     assert wire.UPDATE not in content
-    assert torch.corrcoef(torch.stack([masked.double(), vectors[0].roll(-1).double()]))[0, 1].abs() < 0.04
+    assert torch.corrcoef(torch.stack([masked.double(), vectors[0, 1:].double()]))[0, 1].abs() < 0.04
 
 
 @pytest.mark.parametrize("work", [(), ("federation.algorithm=fedavg", "federation.partition=dirichlet")])

@@ -17,7 +17,7 @@ import torch
 from joblib import cpu_count
 from pydantic import BaseModel
 
-from fedsim.config import Experiment
+from fedsim.config import Experiment, Policy
 from fedsim.core.errors import InputError, RunError, reading
 from fedsim.core.seeds import threads
 from fedsim.core.tensors import Tensors
@@ -120,8 +120,9 @@ def _begin(setup: Setup, folder: Path) -> None:
 
 
 def check_same(folder: Path, then: dict[str, Any], experiment: Experiment) -> None:
-    before, now = (e.model_dump(mode="json") for e in (Experiment.model_validate(then), experiment))
-    if changed := [key for key in now if before[key] != now[key]]:
+    policies = {name: Policy.model_validate(policy) for name, policy in then["policies"].items()}  # already expanded
+    before = Experiment.model_validate(then | {"policies": {}}).model_copy(update={"policies": policies})
+    if changed := [key for key, value in experiment if getattr(before, key) != value]:
         raise InputError(f"The run in {folder} had other settings ({', '.join(changed)}), so it cannot be resumed.")
 
 
