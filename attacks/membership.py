@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from fedsim.attacks.priors import Domain
 from fedsim.core.observation import Observation
 from fedsim.core.spaces import Space
-from fedsim.core.tensors import norm
+from fedsim.core.tensors import Tensors, norm
 
 SPREAD = 1.5
 STEP = 0.05
@@ -27,25 +27,33 @@ def make_canaries(space: Space, classes: int, count: int) -> tuple[Tensor, Tenso
 
 
 class CanaryScores:
-    """Adds up, over the updates that it is shown, the evidence that each canary was trained on."""
+    """Adds up, over the updates that it is shown, the evidence that each canary was trained on.
+
+    There are two rows of scores. The whole update serves best under noise. Where the real data is what drowns a canary,
+    the first layer does, with its strong directions damped.
+    """
 
     def __init__(self, inputs: Tensor, labels: Tensor) -> None:
         self.inputs, self.labels = inputs, labels
-        self.scores = torch.zeros(len(labels), dtype=torch.float64)
+        self.scores = torch.zeros(2, len(labels), dtype=torch.float64)
         self.updates = 0
 
-    @torch.no_grad()
     def add(self, observation: Observation) -> None:
+        whole = {k: observation.update[k] for k, _ in observation.model.named_parameters() if k in observation.update}
+        first = [(key, value) for key, value in whole.items() if value.ndim > 1 and value.any()][:1]
+        for row, direction in zip(self.scores, (whole, {key: _damped(value) for key, value in first}), strict=True):
+            if norm(direction):
+                row += self._evidence(observation, direction)
+        self.updates += 1
+
+    @torch.no_grad()
+    def _evidence(self, observation: Observation, direction: Tensors) -> Tensor:
         model = copy.deepcopy(observation.model).eval()
-        parameters = {key: value for key, value in model.named_parameters() if key in observation.update}
-        size = norm({key: observation.update[key] for key in parameters})
-        if not size:
-            return
-        uphill = STEP / size * (1 if observation.protocol.sends == "gradient" else -1)
+        uphill = STEP / norm(direction) * (1 if observation.protocol.sends == "gradient" else -1)
         sides = []
         for move in (uphill, -2 * uphill):
-            for key, value in parameters.items():
-                value.add_(observation.update[key], alpha=move)
+            for key, value in direction.items():
+                model.get_parameter(key).add_(value, alpha=move)
             sides.append(torch.cat([model(chunk.clone()) for chunk in self.inputs.split(256)]).double())
         # The slope of the loss, for an output delta of unit length: clipping hides the length.
         deltas = ((sides[0] + sides[1]) / 2).softmax(1) - F.one_hot(self.labels, sides[0].shape[1])
@@ -55,5 +63,12 @@ class CanaryScores:
                 slopes[members] -= slopes[members].mean()
         slopes -= slopes.median()
         standard = slopes / (1.48 * slopes.abs().median() + 1e-300)
-        self.scores += standard + SPIKES * standard.clamp(0, 100).square()
-        self.updates += 1
+        return standard.add(standard.clamp(0, 100).square(), alpha=SPIKES)
+
+
+def _damped(update: Tensor) -> Tensor:
+    """Singular values well above the median are divided by their square."""
+    left, values, right = torch.linalg.svd(update.flatten(1).double(), full_matrices=False)
+    middle = values[values > 1e-5 * values[0]].median()
+    damped: Tensor = (left * (values / (1 + 2 * values / middle) ** 2)) @ right
+    return damped.view(update.shape).to(update)

@@ -1,6 +1,6 @@
 """The share of a batch that `exact` recovers from an untrained MLP, by batch size and width.
 
-python benchmarks/capacity.py DATA [--seeds 1 2] [--plot FILE]
+python benchmarks/capacity.py DATA [--seeds 1] [--plot FILE]
 """
 
 import functools
@@ -13,7 +13,7 @@ from common import arguments, batch, model, observe, psnr, table, workers
 from fedsim.attacks import build_attack, run_attack
 
 WIDTHS = (128, 256, 512)
-FILLS = (0.125, 0.25, 0.375, 0.4375, 0.5, 0.625)
+FILLS = (0.125, 0.25, 0.375, 0.5, 0.625)
 """Samples for each unit."""
 
 
@@ -39,7 +39,7 @@ def draw(results, path):
 
 
 if __name__ == "__main__":
-    args = arguments(__doc__, seeds=2, plot="capacity.png")
+    args = arguments(__doc__, seeds=1, plot="capacity.png")
     cases = [(width, round(fill * width)) for width in WIDTHS for fill in FILLS]
     with workers() as pool:
         pending = {case: pool.map(functools.partial(shares, args, *case), args.seeds) for case in cases}

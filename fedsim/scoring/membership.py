@@ -19,15 +19,21 @@ GUESSES = ((0.1, 0.0), (0.25, 0.0), (0.15, 0.15), (0.4, 0.4))
 
 
 def assess_membership(scores: Tensor, members: Tensor, *, site: str, delta: float) -> Membership | None:
-    """None if the coins all fell the same way."""
-    inside, outside = scores[members], scores[~members].sort(descending=True).values
-    if not len(inside) or not len(outside):
+    """The best of the attacks, each a row of `scores`. None if the coins all fell the same way."""
+    if members.all() or not members.any():
         return None
+    each = [_assess(row, members, site, delta, (1 - CONFIDENCE) / len(scores)) for row in scores]
+    best = max(each, key=lambda found: (found.true_positive_rate, found.auc))
+    return best.model_copy(update={"epsilon_lower": max(found.epsilon_lower for found in each)})
+
+
+def _assess(scores: Tensor, members: Tensor, site: str, delta: float, error: float) -> Membership:
+    inside, outside = scores[members], scores[~members].sort(descending=True).values
     threshold = outside[int(FALSE_POSITIVES * len(outside))]
     ranked, bounds = members[scores.argsort(descending=True, stable=True)], []
     for top, bottom in ((round(high * len(scores)), round(low * len(scores))) for high, low in GUESSES):
         right = int(ranked[:top].sum() + (~ranked.flip(0)[:bottom]).sum())
-        bounds.append(epsilon_lower(len(scores), top + bottom, right, delta, (1 - CONFIDENCE) / len(GUESSES)))
+        bounds.append(epsilon_lower(len(scores), top + bottom, right, delta, error / len(GUESSES)))
     return Membership(
         canaries=len(scores),
         site=site,
