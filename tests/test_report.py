@@ -6,6 +6,10 @@ import shutil
 import numpy as np
 import pytest
 
+from fedsim.core.results import Membership
+from fedsim.experiment.folder import load_results
+from fedsim.report import words
+
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 HOSTILE = "<img src=x onerror=alert(1)>"
 SECRET = "Zanzibar"
@@ -40,6 +44,11 @@ def test_the_redacted_copy_keeps_the_findings_and_no_sample(folder):
     assert not re.search(f"{SECRET}|Original|image/png", redacted)
     for finding in ("8 of 8 records recovered exactly", "Recommended", "Each column", "canaries", "δ = 1e-05"):
         assert finding in redacted
+    results = load_results(folder)
+    assert "who took part" not in redacted
+    found = results.policies[results.recommended].membership
+    found["received"] = Membership(**dict(found["received"]) | {"epsilon_lower": 3.0, "true_positive_rate": 1.0})
+    assert "detected 100% of the planted records" in " ".join(words.advice(results))
 
 
 def test_a_redacted_report_on_images_has_no_picture_of_one(run, fedsim, tmp_path):

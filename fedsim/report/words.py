@@ -119,6 +119,9 @@ def advice(results: Results) -> list[str]:
             sentences[-1] += " Those are too few to sign for: set max_recovered in [goal], and more are attacked."
     if "leaks" in (policy.verdict, policy.decisive.verdict, view.verdict):
         sentences.append("It still leaks in part: the guesses are nearer to the data than chance allows.")
+    if (found := policy.membership.get("received")) and found.epsilon_lower > 1:
+        detected = percent(found.true_positive_rate)
+        sentences.append(f"It does not hide who took part: the server detected {detected} of the planted records.")
     held = [given for given in policy.guarantees if given.epsilon == policy.epsilon]
     return [*sentences, guarantee(held[0]) if held else "That is evidence, not a guarantee: the policy has no ε."]
 
