@@ -55,7 +55,7 @@ def main():
         expected = dict.fromkeys(policies, "leaks") | dict.fromkeys(("client-noise", "dp-sgd"), "resisted")
         if policies["none"]["recovered"] < 0.9 or verdicts != expected:
             sys.exit(f"The demo no longer shows what the README says: {verdicts}")
-        brief = ("--set", "federation.rounds=1", "--set", "policies={}", "--set", "adversary.released=false")
+        brief = ("--set", "federation.rounds=1", "--set", "policies={}")
         short = run_demo(f"git+{ROOT.as_uri()}", scratch / "from-git", *brief, "--jobs", "1")
         if short["none"]["verdict"] != "leaks":
             sys.exit("Installed from git, the demo's control did not leak.")
