@@ -27,3 +27,11 @@ def test_the_observation_gives_the_same_rows(fedsim, tmp_path):
         np.load(path)["inputs"] for path in (*STORED.glob("run/reconstructions/*"), tmp_path / "out/reconstruction.npz")
     )
     np.testing.assert_allclose(now[now[:, 0].argsort()], then[then[:, 0].argsort()], atol=1e-3)
+
+
+def test_a_run_with_a_goal_guarantees_and_canaries_is_drawn_again(fedsim, tmp_path):
+    folder = shutil.copytree(STORED.with_name("format-1-with-goal"), tmp_path / "run")
+    assert fedsim("report", folder).status == 0
+    page = (folder / "report.html").read_text()
+    for finding in ("meets the goal", "DP-SGD: ε = 0.03", "Membership, received", "4 of 8 samples recovered"):
+        assert finding in page
