@@ -16,7 +16,7 @@ from fedsim.core.observation import Observation, Protocol
 from fedsim.core.seeds import seeded
 from fedsim.core.spaces import ImageSpace
 from fedsim.data.arrays import load_mnist
-from fedsim.experiment.federate import Session
+from fedsim.experiment.federate import Cohort
 
 PHOTOS = ImageSpace(shape=(3, 12, 12), mean=(0.5,), std=(0.25,))
 
@@ -100,9 +100,9 @@ def psnr(guess, truth):
 
 
 def federate(setup, policy="none", seed=0):
-    """Trains under one policy. Returns what `Session.run` does, with the session and what the adversary kept."""
-    session, seen = Session(setup, setup.plan(policy), seed), []
-    attacked = setup.experiment.attacked_rounds(session.plan.federation.rounds)
-    trained = session.run(setup.model(), seen.append, attacked=attacked, evaluate=True)
+    """Trains under one policy. Returns what `Cohort.run` does, with the cohort and what the adversary kept."""
+    cohort, seen = Cohort(setup, setup.plan(policy), seed), []
+    attacked = setup.experiment.attacked_rounds(cohort.plan.federation.rounds)
+    trained = cohort.run(setup.model(), seen.append, attacked=attacked, evaluate=True)
     received, released = ([capture for capture in seen if capture.view == view] for view in ("received", "released"))
-    return SimpleNamespace(**vars(trained), session=session, captures=received, released=released)
+    return SimpleNamespace(**vars(trained), cohort=cohort, captures=received, released=released)

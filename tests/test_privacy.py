@@ -65,8 +65,8 @@ def test_a_client_refuses_to_go_beyond_its_budget(setup, monkeypatch):
 def test_sigma_zero_clips_each_sample_and_claims_nothing(setup):
     trained = federate(setup("federation.batch_size=8", "policies.p.dp_sgd={sigma=0, max_norm=0.01}"), "p")
     capture = trained.captures[0]
-    ((client, rows),) = trained.session.truth(capture).items()
-    batch, model = trained.session.setup.data.clients[client].train[rows], capture.observation.model
+    ((client, rows),) = trained.cohort.truth(capture).items()
+    batch, model = trained.cohort.setup.data.clients[client].train[rows], capture.observation.model
     each = [
         torch.autograd.grad(loss, model[1].weight, retain_graph=True)
         + torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
@@ -92,8 +92,8 @@ def test_under_dp_a_reply_holds_nothing_that_depends_on_the_draw(setup, monkeypa
     monkeypatch.setattr(LocalGrid, "_deliver", lambda *args: replies.append(deliver(*args)) or replies[-1])
     changes = ("federation.rounds=12", "federation.batch_size=2", 'model={name="normed.py:build"}')
     made = setup(*changes, "policies.p.dp_sgd={sigma=1}")
-    session = federate(made, "p").session
-    sizes = {len(node.batches(session.plan.federation, r)[0]) for node in session.nodes.values() for r in range(1, 13)}
+    cohort = federate(made, "p").cohort
+    sizes = {len(node.batches(cohort.plan.federation, r)[0]) for node in cohort.nodes.values() for r in range(1, 13)}
     assert {0, 1, 2, 3} <= sizes
     assert {tuple(reply.content) for reply in replies} == {(wire.UPDATE, wire.METRICS)}
     assert {tuple(reply.content[wire.METRICS].values()) for reply in replies} == {(160, 2, 1)}

@@ -40,7 +40,7 @@ class Trained:
     """By one client in one round, on average."""
 
 
-class Session:
+class Cohort:
     """One federation, of all the clients or of some. It holds their seeds for the auditor. The server gets none."""
 
     def __init__(self, setup: Setup, plan: Plan, seed: int, clients: Sequence[int] | None = None) -> None:

@@ -19,7 +19,7 @@ from fedsim.core.observation import Observation, Reconstruction
 from fedsim.core.results import Attempt, Guarantee, Membership, Round
 from fedsim.core.seeds import derive, seeded, threads
 from fedsim.data.dataset import Rows
-from fedsim.experiment.federate import Session
+from fedsim.experiment.federate import Cohort
 from fedsim.experiment.folder import WORK, file_stem, save_reconstruction
 from fedsim.experiment.setup import Setup
 from fedsim.scoring.accuracy import accuracies
@@ -80,12 +80,12 @@ class Bench:
         self._template = functools.cache(setup.model)
         self._archive = functools.cache(lambda: Archive(self._template(), setup.data.space.shape))
 
-    def store(self, session: Session, capture: Capture, name: str, repeat: int, *, kept: bool = True) -> list[Update]:
+    def store(self, cohort: Cohort, capture: Capture, name: str, repeat: int, *, kept: bool = True) -> list[Update]:
         """Nothing, if every Poisson batch behind the update was empty."""
-        truth, adversary = session.truth(capture), self.setup.experiment.adversary
+        truth, adversary = cohort.truth(capture), self.setup.experiment.adversary
         if not truth:
             return []
-        whose = f"client{session.clients[capture.nodes[0]]}" if len(capture.nodes) == 1 else "sum"
+        whose = f"client{cohort.clients[capture.nodes[0]]}" if len(capture.nodes) == 1 else "sum"
         name = f"{name}-round{capture.round}-{whose if capture.view == 'received' else 'released'}"
         rows = {client: numbers.tolist() for client, numbers in truth.items()}
         update = Update(name=name, view=capture.view, round=capture.round, repeat=repeat, rows=rows, file=None)
@@ -125,17 +125,17 @@ class Train:
 
     def __call__(self, bench: Bench) -> Trial:
         setup, updates = bench.setup, list[Update]()
-        session = Session(setup, setup.plan(self.policy), setup.seed(self.repeat))
+        cohort = Cohort(setup, setup.plan(self.policy), setup.seed(self.repeat))
 
         def keep(capture: Capture) -> None:
             if capture.view == "received" or setup.experiment.adversary.released:
-                updates.extend(bench.store(session, capture, self.key, self.repeat))
+                updates.extend(bench.store(cohort, capture, self.key, self.repeat))
 
-        attacked = setup.experiment.attacked_rounds(session.plan.federation.rounds)
+        attacked = setup.experiment.attacked_rounds(cohort.plan.federation.rounds)
         with threads(bench.training_threads):
-            trained = session.run(setup.model(self.repeat), keep, attacked=attacked, evaluate=True)
+            trained = cohort.run(setup.model(self.repeat), keep, attacked=attacked, evaluate=True)
             overall, *sites = accuracies(trained.model, [setup.data.test, *(c.test for c in setup.data.clients)])
-        if session.plan.sharing and not any(entry.clients for entry in trained.rounds):
+        if cohort.plan.sharing and not any(entry.clients for entry in trained.rounds):
             raise RunError(f"{self.policy}: secure aggregation halted in every round, as too few clients were left.")
         return Trial(
             accuracy=overall,
@@ -169,16 +169,16 @@ class Probe:
         client = sorted(range(len(sizes)), key=sizes.__getitem__)[self.number % len(sizes)]
         seed = derive(setup.experiment.seed, "probe", self.samples or 0, self.number)
         if plan.sharing:
-            session = Session(setup, plan.one_round(self.samples, max(sizes)), seed)
+            cohort = Cohort(setup, plan.one_round(self.samples, max(sizes)), seed)
         else:
-            session = Session(setup, plan.one_round(self.samples, sizes[client]), seed, [client])
+            cohort = Cohort(setup, plan.one_round(self.samples, sizes[client]), seed, [client])
         model: nn.Module = bench.observation(self.like).model if self.like else setup.model()
 
         def keep(capture: Capture) -> None:
             if capture.view == "received":
-                updates.extend(bench.store(session, capture, self.key, self.number, kept=self.kept))
+                updates.extend(bench.store(cohort, capture, self.key, self.number, kept=self.kept))
 
-        session.run(model, keep, attacked=[1])
+        cohort.run(model, keep, attacked=[1])
         return Probed(updates=[u.model_copy(update={"round": self.like.round}) if self.like else u for u in updates])
 
 
@@ -228,20 +228,20 @@ class Infer:
 
     def __call__(self, bench: Bench) -> Inferred:
         setup, count = bench.setup, bench.setup.experiment.adversary.canaries
-        session = Session(setup, setup.plan(self.policy), derive(setup.experiment.seed, "canaries"))
-        honest = [node for node, own in session.nodes.items() if not (own.masking and own.masking.colludes)]
-        node = min(honest, key=lambda node: len(session.nodes[node].rows))
+        cohort = Cohort(setup, setup.plan(self.policy), derive(setup.experiment.seed, "canaries"))
+        honest = [node for node, own in cohort.nodes.items() if not (own.masking and own.masking.colludes)]
+        node = min(honest, key=lambda node: len(cohort.nodes[node].rows))
         with seeded(setup.experiment.seed, "canaries"):
             canaries = Rows(*make_canaries(setup.data.space, len(setup.data.classes), count))
             members = torch.rand(count) < 0.5
-        session.plant(node, canaries[members])
+        cohort.plant(node, canaries[members])
         views = {view: CanaryScores(canaries.inputs, canaries.labels) for view in ("received", "released")}
-        every_round = range(1, session.plan.federation.rounds + 1)
+        every_round = range(1, cohort.plan.federation.rounds + 1)
         with threads(bench.training_threads):
-            session.run(
+            cohort.run(
                 setup.model(), lambda seen: views[seen.view].add(seen.observation), attacked=every_round, only=node
             )
-        policy, site = session.plan.policy, setup.data.clients[session.clients[node]].name
+        policy, site = cohort.plan.policy, setup.data.clients[cohort.clients[node]].name
         delta = policy.dp_sgd.delta if policy.dp_sgd else policy.delta
         found = {v: assess_membership(s.scores, members, site=site, delta=delta) for v, s in views.items() if s.updates}
         return Inferred.model_validate({"views": {view: result for view, result in found.items() if result}})
