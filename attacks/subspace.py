@@ -132,10 +132,6 @@ class Cut:
         deltas: Tensor = torch.linalg.pinv(coordinates.double().T) @ (self.left @ self.right).T / self.rows
         return deltas
 
-    def coordinates(self, features: Tensor) -> Tensor:
-        features = features if self.last is None else F.pad(features, (0, 1), value=1.0)
-        return features.double() @ self.basis.T
-
 
 def find_cut(evidence: Evidence, deadline: Deadline, *, affine: bool) -> Cut:
     """At the first fully connected layer."""
