@@ -34,8 +34,10 @@ class Attack(Protocol):
         """Randomness comes from torch's global generator, which the caller seeds."""
 
 
-def build_attack(name: str, settings: Mapping[str, Any]) -> Attack:
-    attack: Attack = create("attack", name, settings, BUILTINS, method="reconstruct")
+def build_attack(
+    name: str, settings: Mapping[str, Any], plugins: Mapping[str, Callable[..., Any]] | None = None
+) -> Attack:
+    attack: Attack = create("attack", name, settings, {**BUILTINS, **(plugins or {})}, method="reconstruct")
     return attack
 
 

@@ -21,6 +21,8 @@ _ITERATIONS = 1500
 
 
 class Analytic(BuiltinAttack):
+    """Closed forms: samples that stand alone at a unit, or one sample down through convolutions."""
+
     def search(self, rounds: list[Evidence], deadline: Deadline) -> Candidate:
         return recover_one(rounds[0], deadline) if rounds[0].samples == 1 else _recover_rows(rounds[0])
 

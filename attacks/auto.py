@@ -13,10 +13,15 @@ from fedsim.core.errors import AttackError
 
 OVERFULL_SAMPLES = 128
 MAX_UNROLLED = 4
-"""Local steps that are worth replaying. Each costs as much as a whole search at the midpoint, or more."""
+"""Local steps that are worth replaying. Each costs as much as a whole search at the midpoint, or more.
+
+Under Adam there is no midpoint to match, so twice as many are.
+"""
 
 
 class Auto(BuiltinAttack):
+    """Runs whichever attacks apply, and keeps the result that explains the update best."""
+
     def search(self, rounds: list[Evidence], deadline: Deadline) -> Candidate:
         evidence, recipe = rounds[0], Recipe(steps=self.budget(rounds))
         recipe = dataclasses.replace(recipe, samples=OVERFULL_SAMPLES) if evidence.overfull else recipe
@@ -54,9 +59,9 @@ def _variants(evidence: Evidence, recipe: Recipe) -> dict[str, Recipe]:
     protocol = evidence.observation.protocol
     if (
         protocol.lr
-        and 1 < (protocol.steps or 0) <= MAX_UNROLLED
+        and 1 < (protocol.steps or 0) <= MAX_UNROLLED * (2 if evidence.scrambled else 1)
         and is_classifier(evidence)
-        and evidence.noise_share < 0.01
+        and (evidence.noise_share < 0.01 or evidence.scrambled)
     ):
         variants["a replay of the local steps"] = dataclasses.replace(
             recipe, unroll=True, steps=max(1, recipe.steps // 2)

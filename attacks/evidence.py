@@ -2,12 +2,14 @@
 
 import copy
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
+from fedsim.attacks.adam import Undone, undo_adam
 from fedsim.attacks.hull import Spectrum, decompose
 from fedsim.attacks.layers import Layer, Structure, find_structure
 from fedsim.attacks.lossy import Intervals, find_intervals
@@ -46,9 +48,15 @@ class Evidence:
         return protocol.sends == "gradient" or protocol.steps == 1
 
     @property
+    def scrambled(self) -> bool:
+        """Whether several steps of Adam have scaled each entry by its own history. No one gradient then fits."""
+        return self.observation.protocol.adaptive and not self.one_step
+
+    @property
     def overfull(self) -> bool:
         """Whether more samples are behind the update than are searched for. Then only a partial leak can be found."""
-        return (self.observation.protocol.samples or 0) > MAX_SAMPLES
+        protocol = self.observation.protocol
+        return (protocol.samples or (self.samples == MAX_SAMPLES and protocol.held) or 0) > MAX_SAMPLES
 
     @property
     def device(self) -> torch.device:
@@ -76,8 +84,18 @@ class Evidence:
         """Of ``[G, g]``."""
         keep, known = self.samples * layer.rows, self._spectra.get(layer.weight)
         if known is None or (not known.clean and len(known.values) < min(keep, known.capacity)):
-            self._spectra[layer.weight] = decompose(layer.augmented(self.gradient), keep)
+            found = decompose(layer.augmented(self.gradient), keep)
+            self._spectra[layer.weight] = _blurred(found, keep) if self.observation.protocol.adaptive else found
         return self._spectra[layer.weight]
+
+
+def _blurred(spectrum: Spectrum, keep: int) -> Spectrum:
+    """Adam's errors grow with the entries, so they make no flat floor. The steepest fall then marks the rank."""
+    values = spectrum.values[: max(2, spectrum.rank // 2 + 1)]
+    falls = (values[:-1] / values[1:]).log() * torch.arange(1, len(values), device=values.device).clamp(max=64)
+    rank = int(falls.argmax()) + 1 if len(falls) and spectrum.rank > keep else spectrum.rank
+    rest = spectrum.values[max(rank, keep) :].square().sum().item() / len(spectrum.left) / spectrum.basis.shape[1]
+    return replace(spectrum, rank=rank, clean=False, noise=math.hypot(spectrum.noise, math.sqrt(rest)))
 
 
 def examine(observation: Observation, device: torch.device) -> Evidence:
@@ -87,7 +105,10 @@ def examine(observation: Observation, device: torch.device) -> Evidence:
         parameter.data.masked_fill_(parameter.abs() < 1e-20, 0)
     update = {key: value.to(device) for key, value in floating(observation.update).items()}
     sent = {key: value for key, value in update.items() if key in parameters}
-    intervals = find_intervals(sent)
+    undone = undo_adam(protocol, sent, parameters)
+    declared = {defense["name"] for defense in protocol.defenses or ()} - {"clip", "withhold"}
+    even = protocol.adaptive and not declared  # Adam's steps are all alike, which looks like pruning's edge
+    intervals = None if undone or even else find_intervals(sent)
     if not (intervals and intervals.pruned):
         sent = {key: value for key, value in sent.items() if value.any()}  # frozen layers
     if not any(value.any() for value in sent.values()):
@@ -105,7 +126,11 @@ def examine(observation: Observation, device: torch.device) -> Evidence:
         samples=min(protocol.samples or 1, MAX_SAMPLES),
         noise=_declared_noise(protocol),
     )
-    if protocol.sends == "difference":
+    if undone:
+        evidence.gradient, evidence.scaled = {key: value for key, value in undone.estimate().items() if key in sent}, False
+        evidence.observation = replace(observation, protocol=protocol.model_copy(update={"steps": 1, "optimizer": "adam"}))
+        evidence.notes.append("The update is one step of Adam, from which the gradient was worked back.")
+    elif protocol.sends == "difference":
         _to_gradient(evidence)
     if intervals:
         evidence.notes.append(intervals.note)
@@ -121,7 +146,25 @@ def examine(observation: Observation, device: torch.device) -> Evidence:
     evidence.samples = _count_samples(evidence)
     if evidence.samples != (protocol.samples or 1):
         evidence.structure = find_structure(model, sent, observation.space.shape, evidence.samples)
+    if undone:
+        _sharpen(evidence, undone)
     return evidence
+
+
+def _sharpen(evidence: Evidence, undone: Undone) -> None:
+    """Completes the first fully connected layer, and takes Adam's own weight decay out of the gradient."""
+    protocol, gradient = evidence.observation.protocol, evidence.gradient
+    if protocol.weight_decay and not undone.decoupled:
+        weights = evidence.model.state_dict()
+        gradient |= {key: value - protocol.weight_decay * weights[key] for key, value in gradient.items()}
+    else:
+        for layer in [layer for layer in evidence.linear_layers() if layer.convolution is None][:1]:
+            completed = undone.complete(layer, evidence.samples * layer.rows)
+            gradient[layer.weight] = completed[:, : gradient[layer.weight].shape[1]]
+            gradient |= {layer.bias: completed[:, -1]} if layer.bias else {}
+        evidence.intervals = undone.intervals(gradient)
+    evidence._spectra.clear()
+    evidence.noise = _measured_noise(evidence)
 
 
 def _to_gradient(evidence: Evidence) -> None:
@@ -135,8 +178,10 @@ def _to_gradient(evidence: Evidence) -> None:
     known = None not in (protocol.lr, protocol.steps, protocol.momentum, protocol.weight_decay)
     if protocol.lr and protocol.steps:
         gain, decay = _sgd_response(protocol.lr, protocol.steps, protocol.momentum or 0, protocol.weight_decay or 0)
-    evidence.scaled &= known
-    if not evidence.intervals and protocol.weight_decay != 0 and not evidence.scaled:  # clipping shrinks the decay too
+    if adaptive := protocol.adaptive:
+        decay *= protocol.optimizer == "adamw"
+    evidence.scaled &= known and not adaptive
+    if not (evidence.intervals or adaptive) and protocol.weight_decay != 0 and not evidence.scaled:  # clipping shrinks the decay too
         decay = _measured_decay(evidence)
     with torch.no_grad():
         drift = {key: decay * parameters[key].double() for key in change}
@@ -231,6 +276,9 @@ def _count_samples(evidence: Evidence) -> int:
     linear = evidence.linear_layers()
     convolutions = [layer for layer in linear if layer.convolution]
     layers = [layer for layer in linear if not layer.convolution] + convolutions[-2:]  # the last have fewest positions
+    held, sure = observation.protocol.held, False
+    if not layers and held:
+        return min(held, MAX_SAMPLES)
     if not layers:
         evidence.notes.append("No linear layer shows the batch size, so 1 was assumed. Give --batch-size.")
         return 1
@@ -244,6 +292,8 @@ def _count_samples(evidence: Evidence) -> int:
         spectrum = evidence.spectrum(layer)
         sure = spectrum.clean and spectrum.rank < spectrum.capacity - 1
         how = f"the rank of the gradient of {layer.weight}" + ("" if sure else ", which may be too low")
+    if held and (count >= 0.9 * held or not sure):
+        count, how = held, "the number of examples that the client reported"
     count = min(max(count, 1), MAX_SAMPLES)
     evidence.notes.append(f"Took the batch size to be {count}: {how}.")
     return count

@@ -12,7 +12,7 @@ from fedsim.attacks.layers import Layer
 from fedsim.attacks.network import Network, Pass
 from fedsim.attacks.priors import Domain
 from fedsim.attacks.search import Variable
-from fedsim.core.observation import Loss
+from fedsim.core.losses import Loss
 
 _STAND_INS = 64
 _WHOLE = 0.15

@@ -57,6 +57,6 @@ class L2(Matching):
 
 
 class Hybrid(Matching):
-    """The mean of the two."""
+    """The mean of the cosine and the squared distance."""
 
     objective = "hybrid"

@@ -7,11 +7,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedsim.attacks.priors import Domain
+from fedsim.core.losses import apply_loss
 from fedsim.core.observation import Observation
 from fedsim.core.spaces import Space
 from fedsim.core.tensors import Tensors, norm
 
 SPREAD = 1.5
+FAR_AMOUNT = 3.0
+"""A canary's label under regression, in deviations either side of the mean."""
 STEP = 0.05
 """How far the weights move along the update, either way, to measure a slope."""
 SPIKES = 0.25
@@ -23,7 +26,8 @@ def make_canaries(space: Space, classes: int, count: int) -> tuple[Tensor, Tenso
     domain = Domain(space, torch.device("cpu"))
     inputs = (SPREAD * torch.randn(count, *space.shape) + domain.start(1, 0.0)).clamp(domain.low, domain.high)
     ties = 1e-3 * torch.rand(inputs.shape)  # among the categories that the box has cut to the same height
-    return space.snap(inputs - ties), torch.randperm(count) % classes
+    labels = torch.randperm(count) % (classes or 2)
+    return space.snap(inputs - ties), labels if classes else FAR_AMOUNT * (2.0 * labels - 1)
 
 
 class CanaryScores:
@@ -56,7 +60,9 @@ class CanaryScores:
                 model.get_parameter(key).add_(value, alpha=move)
             sides.append(torch.cat([model(chunk.clone()) for chunk in self.inputs.split(256)]).double())
         # The slope of the loss, for an output delta of unit length: clipping hides the length.
-        deltas = ((sides[0] + sides[1]) / 2).softmax(1) - F.one_hot(self.labels, sides[0].shape[1])
+        with torch.enable_grad():
+            middle = ((sides[0] + sides[1]) / 2).float().requires_grad_()
+            (deltas,) = torch.autograd.grad(apply_loss(observation.loss, middle, self.labels) * len(middle), middle)
         slopes = (F.normalize(deltas, eps=0.05) * (sides[0] - sides[1])).sum(1).nan_to_num(0.0, 0.0, 0.0)
         for label in self.labels.unique():  # the real data pulls all canaries of one label alike
             if (members := self.labels == label).sum() >= 5:

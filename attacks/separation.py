@@ -9,6 +9,7 @@ from fedsim.attacks.certificate import certify
 from fedsim.attacks.coordinates import match_coordinates
 from fedsim.attacks.engine import Candidate, Recipe, match
 from fedsim.attacks.evidence import Evidence
+from fedsim.attacks.independence import separate_by_sparsity
 from fedsim.attacks.inversion import is_buried, is_invertible, lift
 from fedsim.attacks.labels import output_layer
 from fedsim.attacks.search import Deadline
@@ -47,6 +48,9 @@ def find_samples(
         raise AttackError(f"{cut.layer.weight} is too small to keep {evidence.samples} samples apart")
     if cut.layer is output_layer(evidence) and evidence.samples > 1:  # no activation follows to unmix by
         return match_in_hull(rounds, cut, recipe, deadline)
+    if evidence.scrambled and (coordinates := separate_by_sparsity(cut, deadline.share(0.4))) is not None:
+        evidence.notes.append(f"Adam hides the gradient, so the {cut.name} was separated by its samples' sparsity.")
+        return dataclasses.replace(lift(cut, coordinates, recipe.steps, deadline), settled=True)
     transparent, invertible, clean = bool(cut.scaling), is_invertible(cut), cut.spectrum.clean
     unmixed = method(cut, deadline.share(0.9 if transparent and clean else 0.4))
     solved = int((unmixed.errors < SOLVED).sum()) if clean else 0

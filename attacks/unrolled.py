@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fedsim.attacks.adam import EPSILON
 from fedsim.attacks.calls import DROPOUTS, Call, intercept
 from fedsim.attacks.layers import normalise_batch
 from fedsim.core.errors import AttackError
@@ -14,6 +15,7 @@ from fedsim.core.tensors import Tensors
 
 MAX_STEPS = 64
 """Each step keeps a copy of the weights for the backward pass."""
+BETAS = (0.9, 0.999)
 
 
 class _Stateless(nn.Module):
@@ -32,8 +34,11 @@ class _Stateless(nn.Module):
         return intercept(self.model, inputs.clone(), handle)
 
 
-def replay(observation: Observation, inputs: Tensor, labels: Tensor) -> Tensors:
-    """The change of the weights after SGD on consecutive batches of `inputs`, round and round. Differentiable."""
+def replay(observation: Observation, inputs: Tensor, labels: Tensor, softness: float = 0.5) -> Tensors:
+    """The change of the weights after training on consecutive batches of `inputs`, round and round. Differentiable.
+
+    Adam's step is nearly a sign. Its derivative is that of an Adam whose ε is `softness` times a typical entry.
+    """
     protocol, model = observation.protocol, _Stateless(observation.model.to(inputs.device))
     if not protocol.lr or not protocol.steps or protocol.steps > MAX_STEPS:
         raise AttackError(f"unrolling needs the learning rate and the number of local steps, at most {MAX_STEPS}")
@@ -41,7 +46,8 @@ def replay(observation: Observation, inputs: Tensor, labels: Tensor) -> Tensors:
     batches = list(zip(inputs.split(size), labels.split(size), strict=True))
     start = {key: value.detach() for key, value in observation.model.named_parameters() if key in observation.update}
     change = {key: torch.zeros_like(value, requires_grad=True) for key, value in start.items()}
-    velocity = {key: torch.zeros_like(value) for key, value in start.items()}
+    velocity, squares = ({key: torch.zeros_like(value) for key, value in start.items()} for _ in range(2))
+    decay = protocol.weight_decay or 0
     for step in range(protocol.steps):
         weights = {key: start[key] + change[key] for key in start}
         batch, targets = batches[step % len(batches)]
@@ -50,11 +56,24 @@ def replay(observation: Observation, inputs: Tensor, labels: Tensor) -> Tensors:
             F.cross_entropy(outputs, targets), list(weights.values()), create_graph=True, materialize_grads=True
         )
         for key, gradient in zip(weights, gradients, strict=True):
-            velocity[key] = (
-                (protocol.momentum or 0) * velocity[key] + gradient + (protocol.weight_decay or 0) * weights[key]
-            )
-            change[key] = change[key] - protocol.lr * velocity[key]
+            if protocol.optimizer == "adamw":
+                change[key] = change[key] - protocol.lr * decay * weights[key]
+            elif decay:
+                gradient = gradient + decay * weights[key]
+            if protocol.adaptive:
+                velocity[key] = velocity[key].lerp(gradient, 1 - BETAS[0])
+                squares[key] = squares[key].lerp(gradient.square(), 1 - BETAS[1])
+                move = _adam_step(velocity[key], squares[key], step + 1, softness)
+            else:
+                move = velocity[key] = (protocol.momentum or 0) * velocity[key] + gradient
+            change[key] = change[key] - protocol.lr * move
     return change
+
+
+def _adam_step(mean: Tensor, square: Tensor, steps: int, softness: float) -> Tensor:
+    mean, size = mean / (1 - BETAS[0] ** steps), (square / (1 - BETAS[1] ** steps) + 1e-30).sqrt()
+    soft = mean / (size + softness * size.detach().mean() + EPSILON)
+    return soft + (mean / (size + EPSILON) - soft).detach()
 
 
 def unrolled_misfit(observation: Observation, inputs: Tensor, labels: Tensor) -> Tensor:

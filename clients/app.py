@@ -15,6 +15,7 @@ from fedsim.clients.secure import secure_mod
 from fedsim.clients.training import local_update
 from fedsim.config import Federation
 from fedsim.core import wire
+from fedsim.core.losses import Loss
 from fedsim.core.seeds import seeded
 from fedsim.defenses import defend
 from fedsim.defenses.budget import Budget
@@ -22,9 +23,9 @@ from fedsim.defenses.budget import Budget
 _SPENT = "dp-sgd"
 
 
-def client_app(model: nn.Module, settings: Federation, node_of: Callable[[Context], Node]) -> ClientApp:
+def client_app(model: nn.Module, loss: Loss, settings: Federation, node_of: Callable[[Context], Node]) -> ClientApp:
     app, scratch = ClientApp(), copy.deepcopy(model)
-    private = functools.cache(lambda: PrivateModel(model))
+    private = functools.cache(lambda: PrivateModel(model, loss))
 
     @app.train(mods=[secure_mod(node_of)])
     def train(message: Message, context: Context) -> Message:
@@ -32,14 +33,14 @@ def client_app(model: nn.Module, settings: Federation, node_of: Callable[[Contex
         server_round = int(str(message.content.config_records[wire.CONFIG][wire.ROUND]))
         weights = message.content.array_records[wire.WEIGHTS].to_torch_state_dict()
         plan = node.batches(settings, server_round)
-        batches = ((node.rows.inputs[rows], node.rows.labels[rows]) for rows in plan)
+        batches = (node.examples(rows, server_round) for rows in plan)
         with seeded(node.seed, "training", server_round):
             if node.budget:
                 _spend(node.budget, context)
                 backward = private().backward(node.budget, node.entropy)
-                update = local_update(private().model, weights, batches, settings, backward)
+                update = local_update(private().model, weights, batches, settings, loss, backward)
             else:
-                update = local_update(scratch, weights, batches, settings)
+                update = local_update(scratch, weights, batches, settings, loss)
             update = defend(update, node.defenses)
         # No count depends on what the rows hold, or on a Poisson draw.
         samples = node.budget.expected_samples if node.budget else len(torch.cat(plan).unique())

@@ -1,7 +1,6 @@
 """The client defenses as a Flower mod, for an app that knows nothing else of fedsim."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from flwr.app import ArrayRecord, Context, Message, MessageType
@@ -23,7 +22,7 @@ def defense_mod(defenses: Sequence[Mapping[str, Any]]) -> Mod:
         policy = Policy.model_validate({"client": [dict(defense) for defense in defenses]})
     except ValidationError as error:
         raise InputError(explain(error)) from error
-    chain = build_defenses(policy, Path(), entropy=True).client
+    chain = build_defenses(policy, {}, entropy=True).client
     pruners = {f"fedsim-owed-{place}": d for place, d in enumerate(chain) if isinstance(d, Prune) and d.error_feedback}
 
     def mod(message: Message, context: Context, train: ClientAppCallable) -> Message:

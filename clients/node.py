@@ -7,7 +7,8 @@ from torch import Tensor
 
 from fedsim.clients.training import plan_batches
 from fedsim.config import Federation
-from fedsim.data.dataset import Rows
+from fedsim.core.seeds import derive
+from fedsim.data.dataset import Augment, Rows
 from fedsim.defenses import Defense
 from fedsim.defenses.budget import Budget
 
@@ -31,6 +32,20 @@ class Node:
     budget: Budget | None = None
     masking: Masking | None = None
     entropy: bool = False
+    augment: Augment | None = None
+    planted: int = 0
+    """The last so many rows are canaries, which are never augmented."""
+
+    def look(self, server_round: int) -> int:
+        """The seed of the round's augmentation. Within a round, a row looks the same in every epoch."""
+        return derive(self.seed, "augment", server_round)
+
+    def examples(self, rows: Tensor, server_round: int) -> tuple[Tensor, Tensor]:
+        batch = self.rows[rows]
+        if self.augment:
+            real = rows < len(self.rows) - self.planted
+            batch.inputs[real] = self.augment(batch.inputs[real], rows[real], self.look(server_round))
+        return batch.inputs, batch.labels
 
     def batches(self, settings: Federation, server_round: int) -> list[Tensor]:
         if self.budget:

@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from fedsim.clients.training import Backward
 from fedsim.core.errors import InputError, abridge, users_code
+from fedsim.core.losses import Loss, each_loss
 from fedsim.core.seeds import seeded
 from fedsim.core.tensors import norm
 from fedsim.defenses.budget import Budget
@@ -40,10 +41,10 @@ def without_batch_norm(model: nn.Module) -> int:
 class PrivateModel:
     """A copy of a model with Opacus's hooks on it."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, loss: Loss = cross_entropy) -> None:
         from opacus.grad_sample import GradSampleHooksFastGradientClipping  # slow, so only when asked for
 
-        self.model = copy.deepcopy(model)
+        self.model, self.loss = copy.deepcopy(model), loss
         self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         layers = [layer for layer in self.model.modules() if _trains(layer)]
         for layer in layers:
@@ -64,7 +65,7 @@ class PrivateModel:
         self._hooks.max_grad_norm = max_norm
         self._hooks.enable_hooks()
         with self._copying_outputs(), warnings.catch_warnings(action="ignore", category=UserWarning):
-            losses = cross_entropy(self.model(inputs.clone()), labels, reduction="none")
+            losses = each_loss(self.loss, self.model(inputs.clone()), labels)
             torch.autograd.grad(losses.sum(), inputs, retain_graph=True)
             self._hooks.disable_hooks()
             weighted = (losses * self._hooks.get_clipping_coef()).sum()
@@ -105,7 +106,7 @@ class _Copying(nn.Module):
         return layer if name == "layer" else getattr(layer, name)
 
 
-def check_private(model: nn.Module, inputs: Tensor, labels: Tensor) -> None:
+def check_private(model: nn.Module, inputs: Tensor, labels: Tensor, loss: Loss = cross_entropy) -> None:
     """Compare with clipping by hand. A weight used outside its layer, or samples that mix, would void ε in silence."""
     from opacus.validators import ModuleValidator
 
@@ -115,7 +116,7 @@ def check_private(model: nn.Module, inputs: Tensor, labels: Tensor) -> None:
     parameters = [parameter for parameter in plain.parameters() if parameter.requires_grad]
     with seeded(0, "check"):
         given = inputs.clone().requires_grad_()
-        losses = cross_entropy(plain(given.clone()), labels, reduction="none")
+        losses = each_loss(loss, plain(given.clone()), labels)
     each = [torch.autograd.grad(x, [given, *parameters], retain_graph=True, materialize_grads=True) for x in losses]
     if each[0][0][1:].any():
         raise InputError("dp_sgd: in this model a sample's output depends on the rest of its batch.")
@@ -123,7 +124,7 @@ def check_private(model: nn.Module, inputs: Tensor, labels: Tensor) -> None:
     bound = flat.norm(dim=1).median().item() / 2
     expected = (bound / (flat.norm(dim=1) + 1e-6)).clamp(max=1) @ flat
     with users_code("dp_sgd: Opacus cannot train this model"):
-        private = PrivateModel(model)
+        private = PrivateModel(model, loss)
         with seeded(0, "check"):
             found = torch.cat([part.flatten() for part in private.clipped_sum(inputs, labels, bound)])
     if not norm({"error": found - expected}) <= 2e-3 * norm({"sum": expected}):

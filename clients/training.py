@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
 from fedsim.config import Federation
+from fedsim.core.losses import Loss, apply_loss
+from fedsim.core.optimizers import make_optimizer
 from fedsim.core.seeds import generator
 from fedsim.core.tensors import Tensors, floating
 
@@ -38,6 +39,7 @@ def local_update(
     weights: Tensors,
     batches: Iterable[tuple[Tensor, Tensor]],
     settings: Federation,
+    loss: Loss,
     private: Backward | None = None,
 ) -> Tensors:
     """The gradient (FedSGD) or the change of the weights (FedAvg), and the change of the buffers.
@@ -45,17 +47,13 @@ def local_update(
     With a `private` gradient the buffers are not sent, since no accountant covers them.
     """
     model.load_state_dict(weights)
-    optimizer = None
-    if settings.algorithm == "fedavg":
-        optimizer = torch.optim.SGD(
-            model.parameters(), lr=settings.lr, momentum=settings.momentum, weight_decay=settings.weight_decay
-        )
+    optimizer = make_optimizer(model, **settings.optimizing()) if settings.algorithm == "fedavg" else None
     for inputs, labels in batches:
         model.zero_grad()
         if private:
             private(inputs, labels)
         else:
-            cross_entropy(model(inputs), labels).backward()
+            apply_loss(loss, model(inputs), labels).backward()
         if optimizer:
             optimizer.step()
     state = floating(model.state_dict())

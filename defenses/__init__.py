@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from fedsim.config import Component, Policy
+from fedsim.config import Policy
 from fedsim.core.errors import InputError
-from fedsim.core.plugins import anchor, create
+from fedsim.core.plugins import anchor, create, resolve
 from fedsim.core.tensors import Tensors
 from fedsim.defenses.clip import Clip
 from fedsim.defenses.noise import Noise
@@ -17,8 +17,8 @@ from fedsim.defenses.quantise import Quantise
 from fedsim.defenses.withhold import Withhold
 
 __all__ = [
-    "Clip", "Defense", "Defenses", "Noise", "Prune", "Quantise", "Withhold", "build_defenses", "defend", "describe",
-    "encoded_size",
+    "Clip", "Defense", "Defenses", "Factories", "Noise", "Prune", "Quantise", "Withhold", "build_defenses", "defend",
+    "describe", "encoded_size", "find_defenses",
 ]  # fmt: skip
 
 BUILTINS: dict[str, Any] = {"clip": Clip, "noise": Noise, "prune": Prune, "quantise": Quantise, "withhold": Withhold}
@@ -48,7 +48,16 @@ class Defenses:
         return any(map(_is_shared, self.client))
 
 
-def build_defenses(policy: Policy, folder: Path, *, clients: int = 1, entropy: bool = False) -> Defenses:
+Factories = Mapping[str, Callable[..., Any]]
+
+
+def find_defenses(policy: Policy, folder: Path, known: Factories) -> dict[str, Callable[..., Any]]:
+    """What builds each of the policy's defenses that is not `known` yet. Files are relative to `folder`."""
+    names = {component.name for component in (*policy.client, *policy.server)}.difference(known)
+    return {name: resolve("defense", anchor(name, folder), BUILTINS) for name in sorted(names)}
+
+
+def build_defenses(policy: Policy, factories: Factories, *, clients: int = 1, entropy: bool = False) -> Defenses:
     """Build a policy's defenses, and scale each noise by the last clip before it, on either side.
 
     Shared noise is split among the `clients` of a round.
@@ -56,7 +65,7 @@ def build_defenses(policy: Policy, folder: Path, *, clients: int = 1, entropy: b
     chain: list[Defense] = []
     bound = 1.0
     for component in (*policy.client, *policy.server):
-        defense = _build(component, folder)
+        defense = create("defense", component.name, component.settings, {**BUILTINS, **factories}, method="apply")
         if isinstance(defense, Clip):
             bound = defense.max_norm
         elif isinstance(defense, Noise):
@@ -130,8 +139,3 @@ def encoded_size(update: Tensors, defenses: Sequence[Defense]) -> int:
         kept = int(value.count_nonzero()) if sparse else entries
         total += math.ceil(min(entries * bits, kept * bits + min(entries, 32 * kept)) / 8) + 4 * (bits < 32)
     return total
-
-
-def _build(component: Component, folder: Path) -> Defense:
-    defense: Defense = create("defense", anchor(component.name, folder), component.settings, BUILTINS, method="apply")
-    return defense

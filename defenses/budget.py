@@ -63,7 +63,12 @@ class Budget:
         return [torch.from_numpy(random.choice(rows, size, replace=False)) for size in sizes]
 
     def update_noise(self, federation: Federation) -> float:
-        """The deviation of the noise on each entry of the update, leaving weight decay aside."""
+        """The deviation of the noise on each entry of the update, leaving weight decay aside.
+
+        Adam makes each step of a noisy gradient about as long as its learning rate.
+        """
+        if federation.algorithm == "fedavg" and federation.optimizer != "sgd":
+            return federation.lr * math.sqrt(self.steps) if self.sigma else 0.0
         gains = [sum(federation.momentum**i for i in range(min(left + 1, 1000))) for left in range(self.steps)]
         response = 1.0 if federation.algorithm == "fedsgd" else federation.lr * math.hypot(*gains)
         return self.sigma * self.settings.max_norm / self.batch * response

@@ -1,7 +1,6 @@
 """A federated learning simulator with a built-in adversary.
 
-The names in ``__all__`` are the public Python interface: what a plugin attack receives and returns, and the
-client defenses as a Flower mod. Every other module is internal.
+The names in ``__all__`` are the public Python interface. Every module is internal.
 """
 
 import os
@@ -14,16 +13,30 @@ os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
 os.environ["FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION"] = "1"
 
 if TYPE_CHECKING:
+    from fedsim.api import Run, attack, run
     from fedsim.clients.mod import defense_mod
+    from fedsim.core.errors import InputError, RunError
     from fedsim.core.observation import Observation, Reconstruction
+    from fedsim.server.recorder import record
 
-__all__ = ["Observation", "Reconstruction", "defense_mod"]
+__all__ = ["InputError", "Observation", "Reconstruction", "Run", "RunError", "attack", "defense_mod", "record", "run"]
+
+_MODULES = {
+    "api": ("Run", "attack", "run"),
+    "clients.mod": ("defense_mod",),
+    "core.errors": ("InputError", "RunError"),
+    "core.observation": ("Observation", "Reconstruction"),
+    "server.recorder": ("record",),
+}
 
 
 def __getattr__(name: str) -> Any:
     """Import torch only once it is needed, so that ``--help`` and config errors come at once."""
-    if name in __all__:
-        return getattr(
-            import_module("fedsim.clients.mod" if name == "defense_mod" else "fedsim.core.observation"), name
-        )
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"fedsim.{module}"), name)
     raise AttributeError(f"module 'fedsim' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

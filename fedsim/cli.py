@@ -3,19 +3,16 @@
 Whatever needs torch is imported inside the commands, so that help and mistakes in a file come at once.
 """
 
-import functools
+import shlex
 import sys
-from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from fedsim.config import load_experiment, override
-from fedsim.core.errors import InputError, RunError
+from fedsim.core.errors import AttackError, InputError, RunError
 
 DEMO = Path(__file__).with_name("demo.toml")
 
@@ -25,8 +22,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # a traceback with local variables would print private data
 )
-out_console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-error_console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+class Kind(StrEnum):
+    attacks = "attacks"
+    defenses = "defenses"
+    models = "models"
 
 
 class Runtime(StrEnum):
@@ -52,6 +53,34 @@ def demo(out: Out = None, settings: Settings = None, jobs: Jobs = None, redact: 
 
 
 @app.command()
+def init(
+    data: Annotated[str, typer.Argument(help="A table, a folder, a name, or FILE.py:function.", show_default=False)],
+    label: Annotated[str | None, _option("The column to predict. Default: a guess.", metavar="COLUMN")] = None,
+    site: Annotated[str | None, _option("The column that names each row's site.", metavar="COLUMN")] = None,
+    out: Annotated[Path, typer.Option(help="The file to write.", metavar="FILE")] = Path("experiment.toml"),
+    settings: Settings = None,
+) -> None:
+    """Look at the data, and write an experiment that fits it."""
+    from fedsim.experiment.run import summarise
+    from fedsim.experiment.starter import write_starter
+    from fedsim.report.terminal import Screen
+
+    Screen().show_data(summarise(write_starter(data, out, settings or [], label=label, site=site)))
+    print(f"Wrote {out}. Read it, and then: fedsim run {shlex.quote(str(out))}")
+
+
+@app.command("list")
+def list_(kind: Annotated[Kind | None, typer.Argument(help="Only these.", show_default=False)] = None) -> None:
+    """Show the attacks, defenses and models, with their settings."""
+    from fedsim.experiment.listing import entries
+    from fedsim.report.terminal import Screen
+
+    for each in [kind] if kind else Kind:
+        Screen().show_entries(each, entries(each))
+    print("Wherever a name goes, so does FILE.py:Name.")
+
+
+@app.command()
 def run(
     file: Annotated[Path, typer.Argument(help="The experiment, in TOML.", show_default=False)],
     out: Out = None,
@@ -60,42 +89,34 @@ def run(
     resume: Annotated[bool, typer.Option("--resume", help="Finish the run in --out, or the latest in runs/.")] = False,
     jobs: Jobs = None,
     redact: Redact = False,
+    check: Annotated[bool, typer.Option("--check", help="Say what was read and how long it takes, and stop.")] = False,
 ) -> None:
     """Train under each policy, attack the updates, and write results.json and report.html."""
     experiment = load_experiment(file, settings or ())
 
-    from fedsim.experiment.folder import check_free, claim, is_free, latest
-    from fedsim.experiment.run import run_experiment, summarise
-    from fedsim.experiment.setup import prepare
-    from fedsim.report.terminal import show_data
+    from fedsim.experiment.folder import load_results
+    from fedsim.experiment.run import check_run, start_run
+    from fedsim.experiment.setup import Given
+    from fedsim.report.terminal import Screen
 
-    begun = (out or latest(file.stem)) if resume else None
-    begun = None if begun and is_free(begun) else begun
-    check_free(None if begun else out)
-    setup = prepare(experiment, file.parent)
-    folder = begun or claim(out, file.stem)
-    show_data(out_console, summarise(setup), setup.model_changes)
-    with _progress() as bars:
-
-        def stage(name: str, steps: int) -> Callable[[], None]:
-            if not error_console.is_terminal:
-                error_console.print(f"{name} ({steps})")
-            return functools.partial(bars.advance, bars.add_task(name, total=steps))
-
-        results = run_experiment(setup, folder, title=file.stem, jobs=jobs, progress=stage)
+    if check:
+        check_run(experiment, file.parent, Given(), Screen(), jobs)
+        return
+    folder = start_run(experiment, file.parent, Given(), Screen(), title=file.stem, out=out, resume=resume, jobs=jobs)
     report(folder, redact)
-    if experiment.goal and not results.recommended:
+    if experiment.goal and not load_results(folder).recommended:
         raise typer.Exit(3)
 
 
 @app.command()
 def attack(
     out: Out = None,
-    observation: Annotated[Path | None, _option("An observation that a run saved.")] = None,
+    observation: Annotated[Path | None, _option("A saved observation, or a folder of them.")] = None,
     model: Annotated[str | None, _option("FILE.py:build, or the name of a built-in model.")] = None,
     weights: Annotated[Path | None, _option("The state_dict() that the client was sent.")] = None,
     gradient: Annotated[Path | None, _option("The gradient that it returned.")] = None,
     after: Annotated[Path | None, _option("Or: its weights after local training.")] = None,
+    optimizer: Annotated[str | None, _option("The local optimizer, if known: sgd, adam or adamw.")] = None,
     lr: Annotated[float | None, _option("The local learning rate, if known.")] = None,
     steps: Annotated[int | None, _option("The number of local steps, if known.", min=1)] = None,
     input_shape: Annotated[str | None, _option("The shape of one sample, such as 3,32,32.")] = None,
@@ -103,7 +124,9 @@ def attack(
     std: Annotated[str | None, _option("For images in [0, 1]: each channel's deviation.")] = None,
     schema: Annotated[Path | None, _option("For tables: how the columns are encoded, in JSON.")] = None,
     batch_size: Annotated[int | None, _option("Distinct samples behind the update. Default: estimated.", min=1)] = None,
-    loss: Annotated[str | None, _option("cross_entropy (default), nll, mse, bce, or FILE.py:function.")] = None,
+    loss: Annotated[
+        str | None, _option("cross_entropy (default), nll, mse, l1, huber, bce, or FILE.py:function.")
+    ] = None,
     name: Annotated[str, typer.Option("--attack", help="A built-in attack, or FILE.py:Name.")] = "auto",
     seconds: Annotated[float | None, _option("Stop the search then, with the best result so far.")] = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
@@ -112,9 +135,10 @@ def attack(
     """Reconstruct the samples behind one captured update or saved observation."""
     from fedsim.attacks import build_attack, run_attack
     from fedsim.core.seeds import threads
-    from fedsim.experiment.captured import Captured, observe, replay
+    from fedsim.experiment.captured import Captured, find_observations, observe, replay
     from fedsim.experiment.folder import check_free, claim, save_reconstruction
     from fedsim.report.pictures import save_view
+    from fedsim.report.terminal import Screen
 
     check_free(out)
     limits = {"seconds": seconds, "device": None if device == "auto" else device}
@@ -124,6 +148,7 @@ def attack(
         weights=weights,
         gradient=gradient,
         after=after,
+        optimizer=optimizer,
         lr=lr,
         steps=steps,
         input_shape=input_shape,
@@ -133,41 +158,52 @@ def attack(
         batch_size=batch_size,
         loss=loss,
     )
-    seen = replay(observation, options) if observation else observe(options)
-    with _progress() as bars, threads(1 if observation else None):  # as in its run, so that the result is the same
-        bars.add_task("attacking", total=None)
-        guess = run_attack(method, seen)
-    folder = claim(out, "attack")
-    save_reconstruction(guess, folder / "reconstruction.npz")
-    for note in guess.notes:
-        out_console.print(note)
-    view = save_view(guess, seen.space, folder)
-    out_console.print(f"Wrote {len(guess.inputs)} sample(s) to {folder / 'reconstruction.npz'} and {view}")
+    paths, folder = find_observations(observation) if observation else [None], None
+    for path in paths:
+        seen = replay(path, options) if path else observe(options)
+        with Screen().progress() as stage, threads(1 if path else None):  # as in its run, for the same result
+            stage(f"attacking {path.name if path else ''}", None)
+            try:
+                guess = run_attack(method, seen)
+            except AttackError as error:
+                if len(paths) == 1:
+                    raise
+                print(f"{path}: no result, which is no sign of safety: {error}")
+                continue
+        folder = folder or claim(out, "attack")
+        place = folder / path.stem if path and path != observation else folder
+        place.mkdir(exist_ok=True)
+        save_reconstruction(guess, place / "reconstruction.npz")
+        view = save_view(guess, seen.space, place)
+        print(
+            *guess.notes, f"Wrote {len(guess.inputs)} sample(s) to {place / 'reconstruction.npz'} and {view}", sep="\n"
+        )
+    if not folder:
+        raise RunError("No attack gave a result.")
 
 
 @app.command()
 def report(
     folder: Annotated[Path, typer.Argument(help="A run's folder.", show_default=False)], redact: Redact = False
 ) -> None:
-    """Draw a run's report again."""
-    from fedsim.experiment.folder import REDACTED, REPORT
-    from fedsim.experiment.run import draw_report
-    from fedsim.report.terminal import show_results
+    """Draw a run's report again. Of an unfinished run, show what is finished."""
+    from fedsim.experiment.folder import REDACTED, REPORT, RESULTS, WORK
+    from fedsim.experiment.run import draw_report, read_unfinished
+    from fedsim.report.terminal import Screen
 
-    show_results(out_console, draw_report(folder, redact=redact))
-    out_console.print(f"Report, which holds private data: {folder / REPORT}")
+    if (folder / WORK).is_dir() and not (folder / RESULTS).exists():
+        Screen().show_unfinished({name: (t.accuracy, done) for name, (t, done) in read_unfinished(folder).items()})
+        print(f"The run is unfinished, so there is no verdict yet. To go on: fedsim run FILE --out {folder} --resume")
+        return
+    Screen().show_results(draw_report(folder, redact=redact))
+    print(f"Report, which holds private data: {folder / REPORT}")
     if redact:
-        out_console.print(f"A copy with no samples: {folder / REDACTED}")
-
-
-def _progress() -> Progress:
-    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    return Progress(*columns, console=error_console, transient=True, disable=not error_console.is_terminal)
+        print(f"A copy with no samples: {folder / REDACTED}")
 
 
 def main(args: list[str] | None = None) -> None:
     try:
         app(args, prog_name="fedsim")
-    except (InputError, RunError, OSError) as error:
-        error_console.print(f"Error: {error}")
+    except (InputError, RunError, OSError, MemoryError) as error:
+        print(f"Error: {'There is not enough memory.' if isinstance(error, MemoryError) else error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -45,6 +45,8 @@ class Adversary:
     seed: int
     only: int | None = None
     """Record nothing but what this client is part of."""
+    same_inputs: bool = True
+    """Whether a row looks the same in every round, unlike under augmentation."""
     private_noise: Mapping[int, float] = dataclasses.field(default_factory=dict)
     """Under DP-SGD, the deviation of the noise on each client's update. It follows from public settings."""
 
@@ -83,7 +85,8 @@ class Adversary:
             if fault(update := read_update(reply), self._sent.state_dict()):
                 continue
             observation = self._observe(update, [node])
-            if read_count(reply, wire.SAMPLES) == read_count(reply, wire.HELD) and not self.private_noise:
+            whole = read_count(reply, wire.SAMPLES) == read_count(reply, wire.HELD)
+            if whole and self.same_inputs and not self.private_noise:
                 history = self._whole_data.setdefault(node, [])  # all its rows, so the same ones every round
                 earlier = tuple(history)
                 history += [observation][: MAX_EARLIER - len(history)]

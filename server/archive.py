@@ -14,6 +14,8 @@ from pydantic import BaseModel, Field
 from torch import nn
 
 from fedsim.core.errors import InputError, blame, reading
+from fedsim.core.files import check_format, write_whole
+from fedsim.core.losses import LOSSES, name_of, unknown_loss
 from fedsim.core.observation import Observation, Protocol
 from fedsim.core.spaces import Space
 from fedsim.core.tensors import Tensors, fault
@@ -27,6 +29,8 @@ class _Header(BaseModel):
     space: Space
     protocols: list[Protocol] = Field(min_length=1)
     """The attacked update's first, then those of `earlier`."""
+    loss: str | None = "cross_entropy"
+    """None for the user's own."""
     graph: Graph | None
     no_graph: str | None = None
     """Why the architecture could not be stored."""
@@ -53,9 +57,12 @@ class Archive:
         if observation.labels is not None:
             tensors["labels"] = observation.labels
         protocols = [seen.protocol for seen in rounds]
-        header = _Header(space=observation.space, protocols=protocols, graph=self._graph, no_graph=self.no_graph)
+        loss = name_of(observation.loss)
+        header = _Header(
+            space=observation.space, protocols=protocols, loss=loss, graph=self._graph, no_graph=self.no_graph
+        )
         separate = {key: value.clone(memory_format=torch.contiguous_format) for key, value in tensors.items()}
-        path.write_bytes(safetensors.torch.save(separate, metadata={_KEY: header.model_dump_json()}))
+        write_whole(path, safetensors.torch.save(separate, metadata={_KEY: header.model_dump_json()}))
 
 
 def load_observation(path: Path, build: Callable[[Space, Tensors], nn.Module] | None = None) -> Observation:
@@ -66,8 +73,7 @@ def load_observation(path: Path, build: Callable[[Space, Tensors], nn.Module] | 
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 - not a dict
         if text is None:
             raise InputError(f"{path} holds tensors but is no observation. For a captured update use --gradient.")
-        if (version := json.loads(text).get("format")) != 1:
-            raise InputError(f"{path} has format {version}, and this fedsim reads format 1. Upgrade fedsim.")
+        check_format(path, json.loads(text).get("format"))
         header = _Header.model_validate_json(text)
         if build:
             template = build(header.space, _under("weights/0/", tensors))
@@ -75,14 +81,14 @@ def load_observation(path: Path, build: Callable[[Space, Tensors], nn.Module] | 
             template = GraphModel(header.graph, _under("weights/0/", tensors) | _under("constants/", tensors))
         else:
             raise InputError(f"{path} does not hold its architecture ({header.no_graph}). Add --model FILE.py:build.")
-        rounds = []
+        rounds, loss = [], LOSSES[header.loss] if header.loss else unknown_loss
         for index, protocol in enumerate(header.protocols):
             model, update = copy.deepcopy(template), _under(f"update/{index}/", tensors)
             weights = _under(f"weights/{index}/", tensors)
             if reason := fault(weights, model.state_dict()) or fault(update, model.state_dict()):
                 raise InputError(f"{path} cannot be attacked: {reason}.")
             model.load_state_dict(weights)
-            rounds.append(Observation(model=model, update=update, space=header.space, protocol=protocol))
+            rounds.append(Observation(model=model, update=update, space=header.space, protocol=protocol, loss=loss))
     return dataclasses.replace(rounds[0], labels=tensors.get("labels"), earlier=tuple(rounds[1:]))
 
 

@@ -1,6 +1,7 @@
 """A Flower `Grid` round another, so that what is built on it works under any strategy."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
@@ -17,6 +18,9 @@ class Relay(Grid):
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
         return self._exchange(list(messages), lambda sent: list(self._grid.send_and_receive(sent, timeout=timeout)))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._grid, name)
 
     def set_run(self, run: Run) -> None:
         self._grid.set_run(run)

@@ -5,7 +5,6 @@ import random
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
@@ -14,6 +13,7 @@ from torch import nn
 from fedsim.config import Federation
 from fedsim.core import wire
 from fedsim.core.errors import RunError
+from fedsim.core.optimizers import make_optimizer
 from fedsim.core.seeds import derive, seeded
 from fedsim.core.tensors import Tensors, fault
 from fedsim.defenses import Defenses, defend, encoded_size
@@ -52,9 +52,7 @@ class Averaging(Strategy):
     ) -> None:
         self.model, self.settings, self.defenses = copy.deepcopy(model), settings, defenses
         self.weights, self.seed, self.log = weights, seed, log
-        self.optimizer = torch.optim.SGD(
-            self.model.parameters(), lr=settings.lr, momentum=settings.momentum, weight_decay=settings.weight_decay
-        )
+        self.optimizer = make_optimizer(self.model, **settings.optimizing())
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

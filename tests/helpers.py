@@ -2,8 +2,11 @@
 
 import copy
 import functools
+from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
+import pandas as pd
 import torch
 from scipy.optimize import linear_sum_assignment
 from skimage import data
@@ -15,9 +18,10 @@ from fedsim.config import Data
 from fedsim.core.observation import Observation, Protocol
 from fedsim.core.seeds import seeded
 from fedsim.core.spaces import ImageSpace
-from fedsim.data.arrays import load_mnist
+from fedsim.data.catalogue import load_mnist
 from fedsim.experiment.federate import Cohort
 
+SHARED = Path(__file__).parents[2] / "shared/data"
 PHOTOS = ImageSpace(shape=(3, 12, 12), mean=(0.5,), std=(0.25,))
 
 
@@ -39,6 +43,24 @@ def photos(count, seed=0):
     corners = torch.randperm(81, generator=random)[:count].tolist()
     crops = [_astronaut()[:, 12 * (n // 9) :, 12 * (n % 9) :][:, :12, :12] for n in corners]
     return PHOTOS.encode(torch.stack(crops)), torch.randint(10, (count,), generator=random)
+
+
+def patients(count=240):
+    """Made-up admissions at three hospitals."""
+    random = np.random.default_rng(0)
+    age, bmi = random.integers(18, 95, count), random.normal(26, 4, count).round(1)
+    return pd.DataFrame(
+        {
+            "patient_id": random.permutation(90_000)[:count] + 10_000,
+            "hospital": random.choice(["North", "South", "East"], count),
+            "admitted": pd.Timestamp("2020-01-01") + pd.to_timedelta(random.integers(0, 900, count), "D"),
+            "age": age,
+            "bmi": np.where(np.arange(count) % 50 == 7, np.nan, bmi),
+            "ward": random.choice(["A", "Burns", "Cardio", "Day"], count),
+            "cost": (30 * age + 100 * bmi + random.normal(0, 100, count)).round(2),
+            "outcome": np.where(age + random.normal(0, 5, count) > 60, "ill", "well"),
+        }
+    )
 
 
 def make(build, seed=0):

@@ -88,7 +88,7 @@ def test_rows_come_back_in_the_schemas_units(attack, tmp_path):
     [
         (GRADIENT | {"1.bias": GRADIENT["1.bias"] * torch.nan}, IMAGE, "1.bias holds NaN"),
         (GRADIENT | {"1.bias": torch.zeros(3)}, IMAGE, "1.bias has shape (3,)"),
-        ({"module.1.bias": GRADIENT["1.bias"]}, IMAGE, "the model has no module.1.bias"),
+        ({"net.1.bias": GRADIENT["1.bias"]}, IMAGE, "the model has no net.1.bias"),
         ({"1.bias": torch.zeros(128)}, IMAGE, "all zero"),
         (GRADIENT, ("--input-shape", "3,32,32"), "does not fit the data"),
         (GRADIENT, ("--input-shape", "3x12x12"), "numbers with commas"),

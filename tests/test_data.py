@@ -88,12 +88,12 @@ def test_site_folders_become_clients(tmp_path):
 def test_a_site_holds_its_own_rows_and_never_trains_on_its_decoys(tmp_path):
     rows = [f"{n},{n % 2},site {n // 20 * 9 + 1}" for n in range(40)]
     (tmp_path / "t.csv").write_text("\n".join(["n,y,where", *rows]))
-    data = load(tmp_path, {}, source="t.csv", label="y", site="where")
+    data = load(tmp_path, {}, source="t.csv", label="y", site="where", numbers=["n"])
     assert [client.name for client in data.clients] == ["site 1", "site 10"]
     for client, own in zip(data.clients, (range(20), range(20, 40)), strict=True):
         numbers = [int(row[0]) for row in data.space.decode(torch.cat([client.train.inputs, client.decoys.inputs]))]
         assert (sorted(numbers), len(client.decoys)) == (list(own), 4)
-    with pytest.raises(InputError, match=r"clients is 5, but data\.site has 2"):
+    with pytest.raises(InputError, match=r"clients is 5, but the data has 2"):
         load(tmp_path, {"clients": 5}, source="t.csv", label="y", site="where")
 
 

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 import torch
 from flwr.app import ArrayRecord, Message, RecordDict
@@ -25,7 +23,7 @@ def flat(update):
 
 
 def policy(**places):
-    return build_defenses(Policy.model_validate(places), Path())
+    return build_defenses(Policy.model_validate(places), {})
 
 
 @given(updates, st.floats(1e-3, 1e3))

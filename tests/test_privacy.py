@@ -2,7 +2,6 @@
 
 import copy
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -124,7 +123,7 @@ def test_the_clipped_sum_is_that_of_plain_opacus():
 def test_resnet18_trains_under_dp_sgd_and_the_control_is_changed_too(setup):
     small = ("federation.rounds=1", "federation.clients=2", "data.limit=40", "adversary.targets=1")
     made = setup(*small, 'model={name="torchvision:resnet18"}', "policies.p.dp_sgd={sigma=1}")
-    assert "20 BatchNorm layer(s) became GroupNorm" in made.model_changes[0]
+    assert "20 BatchNorm layer(s) became GroupNorm" in made.build()[1][0]
     for policy in ("none", "p"):
         trained = federate(made, policy)
         assert not any(isinstance(layer, nn.BatchNorm2d) for layer in trained.model.modules())
@@ -158,7 +157,7 @@ def test_a_model_that_would_void_epsilon_is_refused(extra, message):
 
 
 def guarantees(rounds=5, summed=(0, 1, 2, 3), weights=(1, 1, 1, 1), **policy):
-    defenses = build_defenses(Policy.model_validate(policy), Path(), clients=4)
+    defenses = build_defenses(Policy.model_validate(policy), {}, clients=4)
     found = client_guarantees(
         defenses, 1e-5, weights=dict(enumerate(weights)), asked=[range(4)] * rounds, summed=[summed] * rounds
     )

@@ -5,49 +5,74 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from fedsim.config.base import Component, Named, Table
 from fedsim.config.federation import MAX_CLIENTS, Federation
 from fedsim.config.policy import DpSgd, Policy, SecureAggregation, expand
 from fedsim.core.errors import InputError, explain, reading
+from fedsim.core.files import GIB, check_bytes
 
 __all__ = [
-    "CONTROL", "MAX_CLIENTS", "Component", "Data", "DpSgd", "Experiment", "Federation", "Goal", "Policy", "Scoring",
-    "SecureAggregation", "load_experiment", "override",
+    "CONTROL", "MAX_CLIENTS", "Augmentation", "Component", "Data", "DpSgd", "Experiment", "Federation", "Goal", "Model",
+    "Policy", "Scoring", "SecureAggregation", "load_experiment", "override", "read_document",
 ]  # fmt: skip
 
 CONTROL = "none"
+MAX_BYTES = GIB // 8
+
+
+class Augmentation(Table):
+    flip: bool = False
+    shift: NonNegativeInt = 0
+    rotate: float = Field(default=0.0, ge=0, le=180)
+    zoom: float = Field(default=0.0, ge=0, lt=1)
+    brightness: float = Field(default=0.0, ge=0, le=1)
 
 
 class Data(Table):
-    source: str
-    test: str | None = None
+    source: str | Annotated[list[str], Field(min_length=1)]
+    test: str | list[str] | None = None
     label: str | None = None
     site: str | None = None
+    task: Literal["classification", "regression"] | None = None
     holdout: float | None = Field(default=None, gt=0, lt=1)
     limit: PositiveInt | None = None
+    # Functions and torchvision
+    args: dict[str, Any] = {}
+    download: bool = False
     # Tables
     columns: list[str] | None = None
+    sheet: str | None = None
     drop: list[str] = []
     categories: list[str] = []
+    numbers: list[str] = []
     missing: list[str] = ["", "?", "NA", "N/A", "#N/A", "NaN", "null"]
     relabel: dict[str, str] = {}
     decimal: Literal[".", ","] | None = None
+    day_first: bool | None = None
     encoding: str = "utf-8"
     # Images
     size: Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | None = None
     mean: list[float] | None = None
     std: list[PositiveFloat] | None = None
-
-    @property
-    def held_out_share(self) -> float:
-        return self.holdout or (0.1 if self.test else 0.2)
+    augment: Augmentation | None = None
 
 
 class Model(Table):
     name: str = "mlp"
     args: dict[str, Any] = {}
+    weights: str | None = None
+    freeze: list[str] = []
+    loss: str | None = None
 
 
 class Adversary(Table):
@@ -117,8 +142,6 @@ class Experiment(Table):
         for entry in self.adversary.rounds:
             if entry != "last" and entry not in range(1, last + 1):
                 raise ValueError(f'adversary.rounds: {entry!r} is neither "last" nor a round from 1 to {last}')
-        if self.federation.partition == "site" and not self.data.site:
-            raise ValueError('federation.partition = "site" needs data.site')
         for name, policy in self.policies.items():
             try:
                 policy.applied_to(self.federation)
@@ -132,8 +155,13 @@ class Experiment(Table):
 
 def load_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
     with reading(path, "an experiment in TOML"):
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        return Experiment.model_validate(override(document, overrides))
+        return Experiment.model_validate(override(read_document(path), overrides))
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    with reading(path, "an experiment in TOML"):
+        check_bytes(path, MAX_BYTES, "Is it the data? fedsim init writes an experiment for that.")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
 
 
 def override(document: dict[str, Any], assignments: Sequence[str]) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """The ``[federation]`` table."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from fedsim.config.base import Table
 
 MAX_CLIENTS = 100_000
+ADAM_LR = 1e-3
 
 
 class Federation(Table):
@@ -19,9 +20,16 @@ class Federation(Table):
     batch_size: PositiveInt = 32
     local_epochs: PositiveInt | None = None
     local_steps: PositiveInt | None = None
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     lr: PositiveFloat = 0.05
     momentum: float = Field(default=0.0, ge=0, lt=1)
     weight_decay: float = Field(default=0.0, ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _adam_takes_smaller_steps(cls, values: Any) -> Any:
+        adaptive = isinstance(values, dict) and values.get("optimizer", "sgd") != "sgd"
+        return {"lr": ADAM_LR} | values if adaptive else values
 
     @model_validator(mode="after")
     def _one_amount_of_local_work(self) -> Self:
@@ -29,7 +37,12 @@ class Federation(Table):
             raise ValueError("give local_epochs or local_steps, not both")
         if self.algorithm == "fedsgd" and (self.local_epochs or self.local_steps or 1) > 1:
             raise ValueError('fedsgd sends one gradient a round. For local epochs or steps use algorithm = "fedavg"')
+        if self.optimizer != "sgd" and self.momentum:
+            raise ValueError(f"momentum is a setting of sgd, and {self.optimizer} has its own")
         return self
+
+    def optimizing(self) -> dict[str, Any]:
+        return self.model_dump(include={"optimizer", "lr", "momentum", "weight_decay"})
 
     def asked(self, clients: int) -> int:
         """How many of that many `clients` take part in a round."""

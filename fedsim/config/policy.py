@@ -17,6 +17,8 @@ _SHARED = ("clients", "partition", "alpha")
 
 
 class DpSgd(Table):
+    """A key of the policy. Clients train by DP-SGD, which gives each record an ε against the server."""
+
     epsilon: PositiveFloat | None = None
     sigma: NonNegativeFloat | None = None
     delta: float = Field(default=DELTA, gt=0, lt=1)
@@ -31,6 +33,8 @@ class DpSgd(Table):
 
 
 class SecureAggregation(Table):
+    """A key of the policy. Under SecAgg+ the server sees only the sum of the updates."""
+
     shares: int | None = Field(default=None, ge=2)
     threshold: int | None = Field(default=None, ge=2)
     dropout: float = Field(default=0.0, ge=0, lt=1)
@@ -58,10 +62,15 @@ class Policy(Table):
         return changes
 
     def applied_to(self, federation: Federation) -> Federation:
-        """Local work that the policy sets, or that its algorithm excludes, replaces the experiment's."""
+        """Local work that the policy sets, or that its algorithm excludes, replaces the experiment's.
+
+        Another optimizer does not inherit the learning rate.
+        """
         work = {"local_epochs", "local_steps"}
         replaced = work & set(self.federation) or self.federation.get("algorithm") == "fedsgd"
-        return Federation.model_validate(federation.model_dump(exclude=work if replaced else None) | self.federation)
+        other = self.federation.get("optimizer", federation.optimizer) != federation.optimizer
+        dropped = (work if replaced else set()) | ({"lr", "momentum"} if other else set())
+        return Federation.model_validate(federation.model_dump(exclude=dropped) | self.federation)
 
 
 def expand(policies: dict[str, Any]) -> dict[str, Any]:

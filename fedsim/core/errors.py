@@ -80,7 +80,8 @@ def blame(error: BaseException) -> str:
     place = ""
     for frame, line in traceback.walk_tb(error.__traceback__):
         file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
-        if not file.startswith(foreign) and module.partition(".")[0] not in ("fedsim", "torch"):
+        typed = file.startswith("<ipython-input") or not file.startswith(foreign)
+        if typed and module.partition(".")[0] not in ("fedsim", "torch"):
             place = f" ({file}, line {line})"
     return f"{type(error).__name__}: {_first_line(error)}{place}"
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.core.errors import InputError, reading
+from fedsim.core.errors import reading
+from fedsim.core.files import check_format, whole
 
 FORMAT = 1
 MAX_SHOWN = 32
@@ -37,13 +38,13 @@ def save_gallery(gallery: Mapping[str, Pairs], path: Path) -> None:
         for field, value in vars(pairs).items()
         if value is not None
     }
-    np.savez_compressed(path, allow_pickle=False, format=FORMAT, policies=list(gallery), **arrays)
+    with whole(path) as partial:
+        np.savez_compressed(partial, allow_pickle=False, format=FORMAT, policies=list(gallery), **arrays)
 
 
 def load_gallery(path: Path) -> dict[str, Pairs]:
     with reading(path, "a run's gallery"), np.load(path, allow_pickle=False) as arrays:
-        if arrays["format"] != FORMAT:
-            raise InputError(f"{path} has format {arrays['format']}, and this fedsim reads {FORMAT}. Upgrade fedsim.")
+        check_format(path, arrays["format"])
         fields = [key.partition("/") for key in arrays.files]
         return {
             name: Pairs(

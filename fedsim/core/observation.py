@@ -1,6 +1,6 @@
 """What an attack is given, and what it returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,9 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from fedsim.core.losses import Loss
 from fedsim.core.spaces import Space
-
-Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 class Protocol(BaseModel):
@@ -22,13 +21,20 @@ class Protocol(BaseModel):
     """A loss gradient, or the weights after local training minus those before. Buffers are always differences."""
     samples: PositiveInt | None = None
     """Distinct samples behind the update."""
+    held: PositiveInt | None = None
+    """All the samples that the client says it has. Fewer may be behind the update."""
     steps: PositiveInt | None = None
     batch_size: PositiveInt | None = None
+    optimizer: Literal["sgd", "adam", "adamw"] | None = None
     lr: PositiveFloat | None = None
     momentum: float | None = Field(default=None, ge=0, lt=1)
     weight_decay: float | None = Field(default=None, ge=0)
     defenses: tuple[dict[str, Any], ...] | None = None
     """The client's defenses, each a ``name`` with its settings. Never their randomness."""
+
+    @property
+    def adaptive(self) -> bool:
+        return self.optimizer in ("adam", "adamw")
 
 
 @dataclass(frozen=True, kw_only=True)

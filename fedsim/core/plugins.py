@@ -1,10 +1,10 @@
 """Turns a name, ``file.py:Name`` or ``package.module:Name`` into an object."""
 
-import functools
 import hashlib
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -17,6 +17,11 @@ from fedsim.core.errors import InputError, explain, suggest, users_code
 
 SETTINGS = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True)
 """How the constructor of a built-in attack, defense or model checks its settings."""
+_PREFIX = "_fedsim_user_"
+
+
+def is_plugin(name: str) -> bool:
+    return bool(re.fullmatch(r"(.+\.py|[A-Za-z_][\w.]+):[^\W\d]\w*", name)) or name.endswith(".py")
 
 
 def anchor(name: str, folder: Path) -> str:
@@ -68,17 +73,27 @@ def create(
     return instance
 
 
-def _import_file(path: Path) -> ModuleType:
-    return _import_version(path, hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12])
+def imported_files() -> dict[str, Path]:
+    """The users' files that this process has imported, by module name."""
+    modules = {name: module for name, module in list(sys.modules.items()) if name.startswith(_PREFIX)}
+    return {name: Path(str(module.__file__)) for name, module in modules.items()}
 
 
-@functools.cache
-def _import_version(path: Path, digest: str) -> ModuleType:
+def import_as(name: str, path: Path) -> ModuleType:
     """Import under a name of its own, so that a user's ``server.py`` shadows nothing."""
-    spec = importlib.util.spec_from_file_location(f"_user_{digest}", path)
-    assert spec and spec.loader  # noqa: PT018 - true of every .py path
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # the file may import its neighbours
-    spec.loader.exec_module(module)
-    return module
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader  # noqa: PT018 - true of every .py path
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+        sys.path += {str(path.parent), str(root)}.difference(sys.path)  # for its neighbours, and its package
+        try:
+            exec(compile(path.read_bytes(), path, "exec"), vars(sys.modules[name]))  # never from a stale .pyc
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _import_file(path: Path) -> ModuleType:
+    return import_as(_PREFIX + hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12], path)

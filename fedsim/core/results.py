@@ -128,6 +128,10 @@ class PolicyResult(View):
         """The view on which policies are compared."""
         return self.stress or self
 
+    def views(self) -> dict[str, View]:
+        views = {"received": self, "stress": self.stress, "further": self.confirmation, "released": self.released}
+        return {title: view for title, view in views.items() if view}
+
 
 class StressTest(BaseModel):
     smallest_sent: int

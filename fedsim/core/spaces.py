@@ -1,18 +1,101 @@
 """What the inputs of a model look like. Every party to a federation knows this, the server included."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
+import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 from torch import Tensor
+
+from fedsim.core.errors import InputError, explain, reading
 
 
 class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class ArraySpace(_Frozen):
+class Number(_Frozen):
+    """One input, ``(value - mean) / std``."""
+
+    type: Literal["number"] = "number"
+    name: str
+    mean: float = 0.0
+    std: PositiveFloat = 1.0
+    min: float | None = None
+    max: float | None = None
+    integer: bool = False
+    decimals: PositiveInt | None = None
+    """The most that any value has, where that is few."""
+    date: bool = False
+    """The value counts days since 1970."""
+    spread: PositiveFloat = 1.0
+    """The deviation of the input itself, where it is not standardised."""
+
+    @property
+    def width(self) -> int:
+        return 1
+
+    def bounds(self) -> tuple[float, float]:
+        low, high = -torch.inf if self.min is None else self.min, torch.inf if self.max is None else self.max
+        return (low - self.mean) / self.std, (high - self.mean) / self.std
+
+    def snap(self, block: Tensor) -> Tensor:
+        if self.integer:
+            block = (((block.double() * self.std + self.mean).round() - self.mean) / self.std).to(block)
+        return block.clamp(*self.bounds())
+
+    def decode(self, block: Tensor) -> list[str]:
+        values = (block[:, 0].double() * self.std + self.mean).tolist()
+        if self.date:
+            unit, seconds = ("D", 1) if self.integer else ("s", 86_400)
+            ticks = np.round(np.clip(values, -719_162, 2_932_896) * seconds)  # the years 1 to 9999
+            return [str(moment).replace("T", " ") for moment in ticks.astype(np.int64).astype(f"datetime64[{unit}]")]
+        digits = 0 if self.integer else self.decimals or max(0, 6 - math.floor(math.log10(self.std * self.spread)))
+        return [np.format_float_positional(round(value, digits) + 0.0, trim="-") for value in values]
+
+
+class Category(_Frozen):
+    """One input for each value, one-hot."""
+
+    type: Literal["category"] = "category"
+    name: str
+    values: tuple[str, ...] = Field(min_length=1)
+
+    @property
+    def width(self) -> int:
+        return len(self.values)
+
+    def bounds(self) -> tuple[float, float]:
+        return 0.0, 1.0
+
+    def snap(self, block: Tensor) -> Tensor:
+        return torch.nn.functional.one_hot(block.argmax(1), self.width).to(block)
+
+    def decode(self, block: Tensor) -> list[str]:
+        return [self.values[index] for index in block.argmax(1).tolist()]
+
+
+Column = Annotated[Number | Category, Field(discriminator="type")]
+
+
+class _Space(_Frozen):
+    target: Column | None = None
+    """What the model predicts, where that is known: the names of the classes, or the unit of an amount."""
+
+    def name_labels(self, labels: Tensor) -> list[str]:
+        """In the user's own words or units."""
+        if isinstance(self.target, Number) and labels.numel() == len(labels):
+            return self.target.decode(labels.view(-1, 1))
+        if isinstance(self.target, Category) and labels.ndim == 1:
+            numbers = labels.round().clamp(0, self.target.width - 1).long()
+            return [self.target.values[number] for number in numbers.tolist()]
+        return [" ".join(f"{value:.6g}" for value in row) for row in labels.view(len(labels), -1).tolist()]
+
+
+class ArraySpace(_Space):
     """Real numbers of any shape, of which nothing more is known."""
 
     kind: Literal["array"] = "array"
@@ -25,7 +108,7 @@ class ArraySpace(_Frozen):
         return inputs
 
 
-class ImageSpace(_Frozen):
+class ImageSpace(_Space):
     """Pixels in [0, 1], which the model takes as ``(pixel - mean) / std``."""
 
     kind: Literal["image"] = "image"
@@ -53,60 +136,7 @@ class ImageSpace(_Frozen):
         return inputs.clamp(*self.bounds())
 
 
-class Number(_Frozen):
-    """One input, ``(value - mean) / std``."""
-
-    type: Literal["number"] = "number"
-    name: str
-    mean: float = 0.0
-    std: PositiveFloat = 1.0
-    min: float | None = None
-    max: float | None = None
-    integer: bool = False
-
-    @property
-    def width(self) -> int:
-        return 1
-
-    def bounds(self) -> tuple[float, float]:
-        low, high = -torch.inf if self.min is None else self.min, torch.inf if self.max is None else self.max
-        return (low - self.mean) / self.std, (high - self.mean) / self.std
-
-    def snap(self, block: Tensor) -> Tensor:
-        if self.integer:
-            block = (((block.double() * self.std + self.mean).round() - self.mean) / self.std).to(block)
-        return block.clamp(*self.bounds())
-
-    def decode(self, block: Tensor) -> list[str]:
-        values = (block[:, 0].double() * self.std + self.mean).tolist()
-        return [str(round(value)) if self.integer else f"{value:.6g}" for value in values]
-
-
-class Category(_Frozen):
-    """One input for each value, one-hot."""
-
-    type: Literal["category"] = "category"
-    name: str
-    values: tuple[str, ...] = Field(min_length=1)
-
-    @property
-    def width(self) -> int:
-        return len(self.values)
-
-    def bounds(self) -> tuple[float, float]:
-        return 0.0, 1.0
-
-    def snap(self, block: Tensor) -> Tensor:
-        return torch.nn.functional.one_hot(block.argmax(1), self.width).to(block)
-
-    def decode(self, block: Tensor) -> list[str]:
-        return [self.values[index] for index in block.argmax(1).tolist()]
-
-
-Column = Annotated[Number | Category, Field(discriminator="type")]
-
-
-class TableSpace(_Frozen):
+class TableSpace(_Space):
     """Rows of numbers and categories, laid side by side in the order of `columns`. Also the ``--schema`` file."""
 
     format: Literal[1] = 1
@@ -135,6 +165,31 @@ class TableSpace(_Frozen):
 
 
 Space = Annotated[ArraySpace | ImageSpace | TableSpace, Field(discriminator="kind")]
+
+
+def describe_inputs(
+    shape: Sequence[int] | None, mean: Sequence[float] | None, std: Sequence[float] | None, schema: str | Path | None
+) -> Space:
+    """From what the user says of a captured update's inputs."""
+    shape = () if shape is None else tuple(shape)
+    mean, std = (() if values is None else tuple(values) for values in (mean, std))
+    if schema:
+        with reading(Path(schema), "a table's schema in JSON"):
+            table = TableSpace.model_validate_json(Path(schema).read_text(encoding="utf-8-sig"))
+        if mean or std:
+            raise InputError("--schema describes a table, and --mean and --std describe images. Give one or the other.")
+        if shape and shape != table.shape:
+            raise InputError(f"{schema} describes {table.shape[0]} inputs, but --input-shape is {shape}.")
+        return table
+    if not shape:
+        raise InputError("Give --input-shape, the shape of one sample, such as 3,32,32.")
+    if bool(mean) != bool(std) or (mean and len(shape) != 3):
+        raise InputError("--mean and --std go together, and with an --input-shape of CHANNELS,HEIGHT,WIDTH.")
+    try:
+        given = {"shape": shape, "mean": mean, "std": std}
+        return ImageSpace.model_validate(given) if mean else ArraySpace(shape=shape)
+    except ValidationError as error:
+        raise InputError(explain(error)) from error
 
 
 def _channels(values: tuple[float, ...]) -> Tensor:

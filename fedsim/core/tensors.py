@@ -1,16 +1,19 @@
 """Named tensors: weights and updates, keyed as in ``state_dict()``."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
 import safetensors.torch
 import torch
 
-from fedsim.core.errors import InputError, abridge, reading
+from fedsim.core.errors import InputError, abridge, reading, suggest
+from fedsim.core.files import GIB, check_bytes
 
 Tensors = dict[str, torch.Tensor]
+MAX_PARAMETERS = 2**30
 
 
 def floating(tensors: Mapping[str, torch.Tensor]) -> Tensors:
@@ -37,9 +40,22 @@ def fault(tensors: Mapping[str, torch.Tensor], state: Mapping[str, torch.Tensor]
     return None
 
 
+def is_named(key: str, pattern: str) -> bool:
+    """Whether `pattern`, such as ``features.0`` or ``*.bias``, names this tensor or a module that holds it."""
+    return fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern}.*")
+
+
+def check_patterns(setting: str, patterns: Iterable[str], keys: Collection[str]) -> None:
+    """A misspelt name would match nothing, in silence."""
+    for pattern in patterns:
+        if not any(is_named(key, pattern) for key in keys):
+            raise InputError(f"{setting}: the model has no layer {pattern!r}. {suggest(pattern, keys)}")
+
+
 def read_tensors(path: Path) -> Tensors:
     """Read safetensors, ``.npz`` or ``.pt``. No code in the file is ever run."""
     with reading(path, "named tensors (.safetensors, .npz, or a .pt of tensors alone)"):
+        check_bytes(path, 4 * MAX_PARAMETERS + GIB)
         if path.suffix.lower() == ".npz":
             with np.load(path, allow_pickle=False) as arrays:
                 return {key: torch.from_numpy(arrays[key]) for key in arrays.files}

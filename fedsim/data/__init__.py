@@ -1,53 +1,117 @@
 """Reads the user's data and deals it out to the clients."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from fedsim.config import Data, Experiment
-from fedsim.core.errors import InputError, abridge, suggest
-from fedsim.data.arrays import load_mnist, load_npz
+from fedsim.core.errors import InputError
+from fedsim.core.plugins import anchor, is_plugin, resolve
+from fedsim.core.spaces import ImageSpace
+from fedsim.data import sheets
+from fedsim.data.arrays import load_npz
+from fedsim.data.augment import Augmenter
+from fedsim.data.catalogue import BUNDLED, TORCHVISION, open_torchvision
 from fedsim.data.dataset import FederatedData, Loaded, Rows, Samples
+from fedsim.data.files import find_files
 from fedsim.data.images import image_column, load_folders, load_parquet_images
-from fedsim.data.limits import MAX_CATEGORIES
-from fedsim.data.partition import deal
-from fedsim.data.tables import load_tables, natural_order
-
-BUNDLED = {"mnist": load_mnist}
-_TABLES = (".csv", ".tsv", ".txt", ".data", ".test", ".parquet")
+from fedsim.data.objects import Parts, call_source, class_names, load_objects, named_classes
+from fedsim.data.partition import DEFAULT_CLIENTS, deal
+from fedsim.data.tables import load_tables
+from fedsim.data.targets import encode_labels, fit_target, labels_of
 
 
-def load_data(experiment: Experiment, folder: Path) -> FederatedData:
-    """Paths in the experiment are relative to `folder`."""
-    loaded = _load(experiment.data, folder)
-    source, *tests = loaded.parts
-    classes = natural_order(np.unique(source.labels).tolist())
-    if not 2 <= len(classes) <= MAX_CATEGORIES:
-        raise InputError(
-            f"The data has {len(classes)} distinct label(s): {abridge(classes)}. "
-            f"Classification needs 2 to {MAX_CATEGORIES}. Check data.label."
-        )
-    test = (_rows(tests[0], classes), tests[0].sites) if tests else None
-    clients, held_out = deal(_rows(source, classes), source.sites, test, experiment)
-    return FederatedData(clients, held_out, loaded.space, classes, loaded.notes)
+@dataclass(frozen=True)
+class _Found:
+    loaded: Loaded
+    sources: int = 1
+    """How many of the parts are the source's. The rest are the test set."""
+    sites: list[str] | None = None
+    """Where each part is one site."""
+    classes: list[str] | None = None
 
 
-def _load(settings: Data, folder: Path) -> Loaded:
-    paths = [folder / Path(name).expanduser() for name in (settings.source, settings.test) if name]
-    if settings.source in BUNDLED and not paths[0].exists():
-        return BUNDLED[settings.source](settings)
-    readers = {_reader(path) for path in paths}
+def load_data(experiment: Experiment, folder: Path, given: Any = None, clients: int | None = None) -> FederatedData:
+    """Paths in the experiment are relative to `folder`. Data that is `given` in memory takes the source's place.
+
+    Where neither the data nor the experiment says how many `clients` there are, there are up to that many.
+    """
+    settings = experiment.data
+    found = _load(settings, folder, given, experiment.federation.clients or clients or DEFAULT_CLIENTS)
+    parts, notes = found.loaded.parts, found.loaded.notes
+    if found.sites:
+        parts = [replace(p, sites=np.full(len(p.labels), site)) for p, site in zip(parts, found.sites, strict=True)]
+    source = _join(parts[: found.sources])
+    target = fit_target(settings.label or "label", source.labels, found.classes, notes)
+    test = None
+    if parts[found.sources :]:
+        held = _join(parts[found.sources :])
+        rows = Rows(held.inputs, encode_labels(target, held.labels, notes))
+        known = (rows.labels >= 0) | rows.labels.is_floating_point()
+        test = rows if known.all() else rows[known], None if held.sites is None else held.sites[known.numpy()]
+    rows = Rows(source.inputs, encode_labels(target, source.labels, notes))
+    usual = max(2, min(clients, len(rows) // 10)) if clients else DEFAULT_CLIENTS
+    dealt, held_out = deal(rows, source.sites, test, experiment, usual)
+    space = found.loaded.space.model_copy(update={"target": target})
+    if settings.augment:
+        if not isinstance(space, ImageSpace):
+            raise InputError(f"data.augment is for images, and this data is of the kind {space.kind!r}.")
+        dealt = [replace(client, augment=Augmenter(settings.augment, space)) for client in dealt]
+    by_site = source.sites is not None and experiment.federation.partition in (None, "site")
+    return FederatedData(dealt, held_out, space, notes, by_site)
+
+
+def _load(settings: Data, folder: Path, given: Any, clients: int) -> _Found:
+    name = settings.source
+
+    def call(source: str | list[str]) -> Any:
+        if not isinstance(source, str) or not is_plugin(source):
+            raise InputError(f"data.source comes from Python, so data.test must be a function too, not {source!r}.")
+        function = resolve("data", anchor(source, folder), {})
+        return call_source(source, function, settings, clients)
+
+    if given is None and isinstance(name, str) and not (folder / name).exists():
+        if name in BUNDLED:
+            return _Found(BUNDLED[name](settings))
+        if name.startswith(TORCHVISION):
+            given = open_torchvision(name.removeprefix(TORCHVISION), settings, folder)
+        elif is_plugin(name) and (given := call(name)) is None:
+            raise InputError(f"{name} returned nothing.")
+    if given is None:
+        return _load_files(settings, folder)
+    parts = Parts().add(given)
+    if settings.test:
+        parts.test.clear()
+        parts.add(call(settings.test), test=True)
+    if not parts.source:
+        raise InputError("The data has no samples.")
+    loaded = load_objects(parts, settings)
+    loaded, classes = (
+        (loaded, None) if loaded.parts[0].labels.dtype.kind == "T" else
+        named_classes(_settled(loaded, settings), class_names(parts, settings))
+    )  # fmt: skip
+    return _Found(loaded, len(parts.source), None if settings.site else parts.sites, classes)
+
+
+def _load_files(settings: Data, folder: Path) -> _Found:
+    notes: list[str] = []
+    files = find_files(settings, folder, list(BUNDLED), notes)
+    paths = [*files.source, *files.test]
+    readers = {reader_of(path): path for path in paths}
     if len(readers) > 1:
-        raise InputError(f"data.source and data.test must be the same kind of data, unlike {paths[0]} and {paths[1]}.")
-    return readers.pop()(paths, settings)
+        raise InputError("All files must be the same kind of data, unlike {} and {}.".format(*readers.values()))
+    (reader,) = readers
+    loaded = reader(paths, settings)
+    loaded = loaded if reader is load_tables else _settled(loaded, settings)
+    return _Found(replace(loaded, notes=notes + loaded.notes), len(files.source), files.sites)
 
 
-def _reader(path: Path) -> Callable[[list[Path], Data], Loaded]:
-    if not path.exists():
-        neighbours = [entry.name for entry in path.parent.glob("*")]
-        raise InputError(f"{path} does not exist. {suggest(path.name, [*neighbours, *BUNDLED])}")
+def reader_of(path: Path) -> Callable[[list[Path], Data], Loaded]:
     suffix = path.suffix.lower()
     if path.is_dir():
         return load_folders
@@ -55,16 +119,23 @@ def _reader(path: Path) -> Callable[[list[Path], Data], Loaded]:
         return load_npz
     if suffix == ".parquet" and image_column(path):
         return load_parquet_images
-    if suffix in _TABLES:
+    if suffix in sheets.SUFFIXES:
         return load_tables
-    raise InputError(f"Cannot tell how to read {path}. Expected a folder of images, .npz, {', '.join(_TABLES)}.")
+    raise InputError(
+        f"Cannot tell how to read {path}. Expected a folder of images, .npz, {', '.join(sheets.SUFFIXES)}."
+    )
 
 
-def _rows(samples: Samples, classes: list[str]) -> Rows:
-    names, codes = np.unique(samples.labels, return_inverse=True)
-    if unseen := sorted(set(names.tolist()) - set(classes)):
-        raise InputError(
-            f"data.test has labels that data.source lacks: {abridge(map(repr, unseen))}. The source has "
-            f"{abridge(map(repr, classes))}. In a table, data.relabel joins two spellings of one label."
-        )
-    return Rows(samples.inputs, torch.tensor([classes.index(name) for name in names])[codes])
+def _settled(loaded: Loaded, settings: Data) -> Loaded:
+    """With the labels of every part as amounts, or else as text."""
+    labels = labels_of(np.concatenate([part.labels for part in loaded.parts]), settings)
+    ends = pairwise(accumulate((len(part.labels) for part in loaded.parts), initial=0))
+    return replace(loaded, parts=[replace(p, labels=labels[a:b]) for p, (a, b) in zip(loaded.parts, ends, strict=True)])
+
+
+def _join(parts: list[Samples]) -> Samples:
+    if len(parts) == 1:
+        return parts[0]
+    sites = [part.sites for part in parts if part.sites is not None]
+    inputs, labels = torch.cat([part.inputs for part in parts]), np.concatenate([part.labels for part in parts])
+    return Samples(inputs, labels, np.concatenate(sites) if sites else None)

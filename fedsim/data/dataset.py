@@ -1,13 +1,24 @@
 """Data in memory, encoded as the model takes it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.core.spaces import Space
+from fedsim.core.spaces import Category, Space
+
+Augment = Callable[[Tensor, Tensor, int], Tensor]
+"""From inputs, their row numbers and a seed to what the model sees. A row's change depends on no other row."""
+_QUINTILES = torch.tensor([-0.84, -0.25, 0.25, 0.84])
+
+
+def strata(labels: Tensor) -> Tensor:
+    """Groups of like labels: the classes, or five ranges of a standardised amount."""
+    return torch.bucketize(labels, _QUINTILES) if labels.is_floating_point() else labels
 
 
 @dataclass(frozen=True)
@@ -28,16 +39,16 @@ class Rows:
 
 @dataclass(frozen=True)
 class Samples:
-    """What a reader makes of one file or folder. Labels and sites are still the user's text."""
+    """What a reader makes of one file or folder. Sites are still the user's text, and labels text or amounts."""
 
     inputs: Tensor
-    labels: NDArray[np.str_]
+    labels: NDArray[Any]
     sites: NDArray[np.str_] | None = None
 
 
 @dataclass(frozen=True)
 class Loaded:
-    """The source and, if there is one, the test set, in one encoding."""
+    """Each file of the source, and then each of the test set, in one encoding."""
 
     parts: list[Samples]
     space: Space
@@ -52,6 +63,21 @@ class Client:
     """A random share of this client's rows, never trained on."""
     test: Rows
     """What this client's accuracy is measured on."""
+    augment: Augment | None = None
+
+    def seen(self, rows: Tensor, look: int | None) -> Rows:
+        """Training rows as the model saw them in a round. `look` is the seed of that round's augmentation."""
+        return self._augmented(self.train[rows], rows, look)
+
+    def unseen(self, count: int, look: int | None) -> Rows:
+        """Decoys, augmented like the rows that they stand beside."""
+        decoys = self.decoys[:count]
+        return self._augmented(decoys, len(self.train) + torch.arange(len(decoys)), look)
+
+    def _augmented(self, rows: Rows, numbers: Tensor, look: int | None) -> Rows:
+        if self.augment is None or look is None:
+            return rows
+        return Rows(self.augment(rows.inputs, numbers, look), rows.labels)
 
 
 @dataclass(frozen=True)
@@ -59,5 +85,11 @@ class FederatedData:
     clients: list[Client]
     test: Rows
     space: Space
-    classes: list[str]
     notes: list[str]
+    by_site: bool = False
+    """Whether the clients are the data's own sites."""
+
+    @property
+    def classes(self) -> list[str]:
+        """None under regression."""
+        return list(self.space.target.values) if isinstance(self.space.target, Category) else []

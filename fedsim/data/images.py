@@ -1,10 +1,12 @@
 """Images from class folders and from Parquet."""
 
 import io
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,23 +18,35 @@ from pydantic import ValidationError
 
 from fedsim.config import Data
 from fedsim.core.errors import InputError, abridge, explain, reading, suggest
+from fedsim.core.files import check_bytes
 from fedsim.core.spaces import ImageSpace
 from fedsim.data.dataset import Loaded, Samples
-from fedsim.data.limits import check_size, subsample
+from fedsim.data.limits import MAX_ARRAY_BYTES, MAX_PIXELS, check_size, subsample
 
 SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
 
 
 @dataclass(frozen=True)
-class _File:
+class Picture:
     name: str
-    content: Path | bytes
-    label: str
+    content: Path | bytes | Image.Image
+    label: str | float
     site: str | None
 
     def open(self) -> Image.Image:
-        return Image.open(self.content if isinstance(self.content, Path) else io.BytesIO(self.content))
+        """Reads the header alone."""
+        if isinstance(self.content, Image.Image):
+            return self.content.copy()
+        try:
+            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+                image = Image.open(self.content if isinstance(self.content, Path) else io.BytesIO(self.content))
+            if image.width * image.height <= MAX_PIXELS:
+                return image
+            image.close()
+        except Image.DecompressionBombError:
+            pass
+        raise InputError(f"{self.name} has more than the limit of {MAX_PIXELS:,} pixels.")
 
 
 def load_folders(paths: list[Path], settings: Data) -> Loaded:
@@ -40,10 +54,10 @@ def load_folders(paths: list[Path], settings: Data) -> Loaded:
     if settings.site not in (None, "folder"):
         raise InputError('For images in SITE/CLASS folders, write data.site = "folder".')
     notes: list[str] = []
-    return _decode([_list_folder(path, bool(settings.site), notes) for path in paths], settings, notes)
+    return decode([_list_folder(path, bool(settings.site), notes) for path in paths], settings, notes)
 
 
-def _list_folder(root: Path, by_site: bool, notes: list[str]) -> list[_File]:
+def _list_folder(root: Path, by_site: bool, notes: list[str]) -> list[Picture]:
     depth = 3 if by_site else 2
     files, strays = [], []
     for path in sorted(root.glob("*/**/*")) + sorted(root.glob("*")):
@@ -56,7 +70,7 @@ def _list_folder(root: Path, by_site: bool, notes: list[str]) -> list[_File]:
             hint = "" if by_site else ' If the folders are SITE/CLASS, set data.site = "folder".'
             raise InputError(f"{path} lies deeper than its class folder.{hint}")
         else:
-            files.append(_File(str(path), path, parts[-2], parts[0] if by_site else None))
+            files.append(Picture(str(path), path, parts[-2], parts[0] if by_site else None))
     if not files:
         raise InputError(f"{root} has no images in {'SITE/CLASS' if by_site else 'class'} folders.")
     if strays:
@@ -75,40 +89,41 @@ def image_column(path: Path) -> str | None:
 
 
 def load_parquet_images(paths: list[Path], settings: Data) -> Loaded:
-    return _decode([_list_parquet(path, settings) for path in paths], settings, [])
+    return decode([_list_parquet(path, settings) for path in paths], settings, [])
 
 
-def _list_parquet(path: Path, settings: Data) -> list[_File]:
+def _list_parquet(path: Path, settings: Data) -> list[Picture]:
     with reading(path, "Parquet"):
+        check_bytes(path, MAX_ARRAY_BYTES)
         table = pq.read_table(path)
 
-    def text(name: str) -> list[str]:
+    def column(name: str) -> list[Any]:
         if name not in table.column_names:
             raise InputError(f"{path} has no column {name!r}. {suggest(name, table.column_names)}")
         if table[name].null_count:
             raise InputError(f"{path}: {table[name].null_count} row(s) have no {name}.")
-        return [str(value) for value in table[name].to_pylist()]
+        return list(table[name].to_pylist())
 
-    labels = text(settings.label or "label")
+    labels = column(settings.label or "label")
     if not labels:
         raise InputError(f"{path} has no rows.")
-    sites: Sequence[str | None] = text(settings.site) if settings.site else [None] * len(labels)
+    sites: Sequence[str | None] = list(map(str, column(settings.site))) if settings.site else [None] * len(labels)
     cells = [cell["bytes"] if isinstance(cell, dict) else cell for cell in table[image_column(path)].to_pylist()]
     rows = enumerate(zip(cells, labels, sites, strict=True), 1)
-    return [_File(f"{path}, row {row},", cell or b"", label, site) for row, (cell, label, site) in rows]
+    return [Picture(f"{path}, row {row},", cell or b"", label, site) for row, (cell, label, site) in rows]
 
 
-def _decode(listings: list[list[_File]], settings: Data, notes: list[str]) -> Loaded:
+def decode(listings: list[list[Picture]], settings: Data, notes: list[str]) -> Loaded:
     listings = [[files[i] for i in subsample(len(files), settings.limit)] for files in listings]
-    headers = [_header(file) for file in listings[0]]
+    headers = [_header(file) for files in listings for file in files]
     sizes = Counter(size for size, _ in headers)
     height, width = settings.size or sizes.most_common(1)[0][0]
     if resized := len(headers) - sizes[height, width]:
         notes.append(f"Resized {resized:,} image(s) to {height}×{width}.")
     shape = (1 if all(grey for _, grey in headers) else 3, height, width)
     parts = []
+    check_size(len(headers), shape)
     for files in listings:
-        check_size(len(files), shape)
         pixels = np.empty((len(files), *shape), dtype=np.float32)
         for index, file in enumerate(files):
             pixels[index] = _pixels(file, shape)
@@ -117,17 +132,24 @@ def _decode(listings: list[list[_File]], settings: Data, notes: list[str]) -> Lo
     return normalise(parts, settings, notes)
 
 
-def _header(file: _File) -> tuple[tuple[int, int], bool]:
+def first_size(path: Path) -> tuple[int, int]:
+    return _header(Picture(str(path), path, "", None))[0]
+
+
+def _header(file: Picture) -> tuple[tuple[int, int], bool]:
     """Height and width as the picture is shown, and whether it is grey."""
     try:
         with file.open() as image:
-            sideways = image.getexif().get(0x0112, 1) in (5, 6, 7, 8)  # EXIF orientation
+            tags = Image.Image.getexif(image)  # PNG's own method decodes all the pixels first
+            sideways = tags.get(0x0112, 1) in (5, 6, 7, 8)  # EXIF orientation
             return image.size if sideways else (image.height, image.width), image.mode in _GREY_MODES
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(f"{file.name} is not a readable image ({type(error).__name__}).") from error
 
 
-def _pixels(file: _File, shape: tuple[int, int, int]) -> NDArray[np.float32]:
+def _pixels(file: Picture, shape: tuple[int, int, int]) -> NDArray[np.float32]:
     """Channels × height × width, in [0, 1]."""
     try:
         with file.open() as opened:
@@ -147,15 +169,20 @@ def _pixels(file: _File, shape: tuple[int, int, int]) -> NDArray[np.float32]:
 
 
 def normalise(parts: list[Samples], settings: Data, notes: list[str]) -> Loaded:
-    """From pixels in [0, 1] to inputs, by the source's own mean and deviation unless the settings give them."""
-    _, channels, height, width = parts[0].inputs.shape
+    """In place, from pixels in [0, 1] to inputs: by the first part's mean and deviation, or the settings'."""
     std, mean = torch.std_mean(parts[0].inputs, dim=(0, 2, 3))
+    space = image_space(
+        parts[0].inputs.shape[1:],
+        settings.mean or [round(value, 4) for value in mean.tolist()],
+        settings.std or [round(value, 4) or 1.0 for value in std.tolist()],
+    )
+    for chunk in (chunk for part in parts for chunk in part.inputs.split(1024)):
+        chunk.copy_(space.encode(chunk))
+    return Loaded(parts, space, notes)
+
+
+def image_space(shape: Sequence[int], mean: Sequence[float], std: Sequence[float]) -> ImageSpace:
     try:
-        space = ImageSpace(
-            shape=(channels, height, width),
-            mean=tuple(settings.mean or [round(value, 4) for value in mean.tolist()]),
-            std=tuple(settings.std or [round(value, 4) or 1.0 for value in std.tolist()]),
-        )
+        return ImageSpace.model_validate({"shape": tuple(shape), "mean": mean, "std": std})
     except ValidationError as error:
         raise InputError(f"data: {explain(error)}") from error
-    return Loaded([Samples(space.encode(part.inputs), part.labels, part.sites) for part in parts], space, notes)

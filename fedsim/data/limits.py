@@ -6,11 +6,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.core.errors import InputError
+from fedsim.core.files import GIB
 
 MAX_VALUES = 2**31
 """Input values in one file or folder: 8 GiB once encoded."""
 MAX_CATEGORIES = 2000
 """Values of one categorical column, and classes."""
+MAX_COLUMNS = 100_000
+MAX_CELLS = 200_000_000
+MAX_PIXELS = 150_000_000
+"""Of one image, as it is stored."""
+MAX_TABLE_BYTES = 2 * GIB
+MAX_ARRAY_BYTES = 16 * GIB
 
 
 def check_size(rows: int, shape: tuple[int, ...]) -> None:
@@ -19,6 +26,13 @@ def check_size(rows: int, shape: tuple[int, ...]) -> None:
             f"{rows:,} samples of shape {shape} are more than the limit of {MAX_VALUES:,} values. "
             "Use fewer with data.limit, or smaller images with data.size."
         )
+
+
+def check_cells(name: object, rows: int, columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(f"{name} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}.")
+    if rows * columns > MAX_CELLS:
+        raise InputError(f"{name} has more than the limit of {MAX_CELLS:,} cells. Export a sample of its rows.")
 
 
 def subsample(rows: int, limit: int | None) -> NDArray[np.int64]:

@@ -1,14 +1,15 @@
 """Which client holds which rows, and which of them it never trains on."""
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from fedsim.config import MAX_CLIENTS, Experiment
+from fedsim.config import MAX_CLIENTS, Experiment, Federation
 from fedsim.core.errors import InputError, abridge
 from fedsim.core.seeds import derive
-from fedsim.data.dataset import Client, Rows
-from fedsim.data.tables import natural_order
+from fedsim.data.columns import natural_order
+from fedsim.data.dataset import Client, Rows, strata
 
 DEFAULT_CLIENTS = 10
 MIN_ROWS = 2
@@ -19,13 +20,13 @@ Sites = NDArray[np.str_] | None
 
 
 def deal(
-    rows: Rows, sites: Sites, test: tuple[Rows, Sites] | None, experiment: Experiment
+    rows: Rows, sites: Sites, test: tuple[Rows, Sites] | None, experiment: Experiment, usual: int
 ) -> tuple[list[Client], Rows]:
-    """The clients, and the rows that overall accuracy is measured on."""
+    """The clients, and the rows that overall accuracy is measured on. Unless told, there are `usual` many."""
     random = np.random.default_rng(derive(experiment.seed, "partition"))
-    clients = []
-    for name, share in _shares(rows, sites, experiment, random).items():
-        held = min(max(1, round(len(share) * experiment.data.held_out_share)), len(share) - 1)
+    clients, share_held = [], experiment.data.holdout or (0.1 if test else 0.2)
+    for name, share in _shares(rows, sites, experiment.federation, usual, random).items():
+        held = min(max(1, round(len(share) * share_held)), len(share) - 1)
         shuffled = torch.from_numpy(random.permutation(share))
         decoys = own_test = rows[shuffled[:held]]
         if test and test[1] is not None and name in test[1]:
@@ -34,32 +35,36 @@ def deal(
     return clients, test[0] if test else Rows.join([client.decoys for client in clients])
 
 
-def _shares(rows: Rows, sites: Sites, experiment: Experiment, random: np.random.Generator) -> dict[str, Indices]:
-    settings = experiment.federation
+def _shares(
+    rows: Rows, sites: Sites, settings: Federation, usual: int, random: np.random.Generator
+) -> dict[str, Indices]:
     if sites is not None and settings.partition in (None, "site"):
         return _by_site(sites, settings.clients)
-    count = settings.clients or DEFAULT_CLIENTS
+    if settings.partition == "site":
+        raise InputError('federation.partition = "site" needs data.site, or one file for each site.')
+    count = settings.clients or usual
     if len(rows) < MIN_ROWS * count:
         raise InputError(f"{len(rows)} rows are too few for {count} clients: each needs at least {MIN_ROWS}.")
     if settings.partition == "dirichlet":
-        shares = dirichlet(rows.labels.numpy(), count, settings.alpha, random)
+        shares = dirichlet(strata(rows.labels).numpy(), count, settings.alpha, random)
     else:
         shares = np.array_split(random.permutation(len(rows)), count)
     return {f"client-{index}": share for index, share in enumerate(shares)}
 
 
 def _by_site(sites: NDArray[np.str_], clients: int | None) -> dict[str, Indices]:
-    names, counts = np.unique(sites, return_counts=True)
+    codes, names = pd.factorize(sites.astype(object), sort=True)
+    counts = np.bincount(codes)
     if len(names) > MAX_CLIENTS:
         raise InputError(f"data.site has {len(names):,} values, more than the limit of {MAX_CLIENTS:,} clients.")
     if clients not in (None, len(names)):
         raise InputError(
-            f"federation.clients is {clients}, but data.site has {len(names)} values ({abridge(names)}), "
+            f"federation.clients is {clients}, but the data has {len(names)} sites ({abridge(names)}), "
             "and each is one client. Remove federation.clients."
         )
     if small := names[counts < MIN_ROWS].tolist():
         raise InputError(f"Each site needs at least {MIN_ROWS} rows, but these have one: {abridge(small)}.")
-    groups = dict(zip(names.tolist(), np.split(np.argsort(sites, kind="stable"), counts.cumsum()[:-1]), strict=True))
+    groups = dict(zip(names.tolist(), np.split(np.argsort(codes, kind="stable"), counts.cumsum()[:-1]), strict=True))
     return {name: groups[name] for name in natural_order(list(groups))}
 
 

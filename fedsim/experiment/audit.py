@@ -48,6 +48,7 @@ def judge(bench: Bench, outcomes: Sequence[Outcome], control: Collection[str] | 
             outcome.attempt.attack,
             {client: torch.tensor(rows) for client, rows in outcome.update.rows.items()},
             load_reconstruction(bench.folder / outcome.attempt.reconstruction).inputs,
+            outcome.update.looks,
         )
         for outcome in outcomes
         if outcome.attempt.reconstruction

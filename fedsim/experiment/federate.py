@@ -48,15 +48,21 @@ class Cohort:
         self.clients = {node_of(place): index for place, index in enumerate(clients or range(len(setup.sizes)))}
         self.nodes: dict[int, Node] = {}
         for node, index in self.clients.items():
-            rows = setup.data.clients[index].train
+            rows, augment = setup.data.clients[index].train, setup.data.clients[index].augment
             own_seed = secrets.randbits(63) if entropy else derive(seed, "client", index)
             defenses = copy.deepcopy(plan.defenses.client)  # they may keep state between rounds
-            self.nodes[node] = Node(rows, own_seed, defenses, plan.budget(len(rows)), plan.masking(index), entropy)
+            budget, masking = plan.budget(len(rows)), plan.masking(index)
+            self.nodes[node] = Node(rows, own_seed, defenses, budget, masking, entropy, augment)
         self.weights = {node: plan.weight(len(own.rows)) for node, own in self.nodes.items()}
 
     def plant(self, node: int, canaries: Rows) -> None:
         """The client's weight, sampling rate and noise stay as they were, since they count as public."""
-        self.nodes[node] = dataclasses.replace(self.nodes[node], rows=Rows.join([self.nodes[node].rows, canaries]))
+        rows = Rows.join([self.nodes[node].rows, canaries])
+        self.nodes[node] = dataclasses.replace(self.nodes[node], rows=rows, planted=len(canaries))
+
+    def looks(self, capture: Capture) -> dict[int, int]:
+        """The seeds of the augmentation behind an update."""
+        return {self.clients[n]: self.nodes[n].look(capture.round) for n in capture.nodes if self.nodes[n].augment}
 
     def truth(self, capture: Capture) -> dict[int, Tensor]:
         """The rows behind an update, for each client that has any in it."""
@@ -81,6 +87,7 @@ class Cohort:
             targets=self.setup.targets,
             seed=seed,
             only=only,
+            same_inputs=not self.setup.experiment.data.augment,
             private_noise={node: own.budget.update_noise(settings) for node, own in self.nodes.items() if own.budget},
         )
         logs: list[RoundLog] = []
@@ -91,12 +98,14 @@ class Cohort:
                      for d in defenses.server_mean]  # fmt: skip
             adversary.see_release(entry, [describe(defense) for defense in (*defenses.server_each, *later)])
             due = evaluate and (settings.rounds - entry.round) % math.ceil(settings.rounds / MAX_EVALUATIONS) == 0
-            rounds.append(self._round(entry, accuracies(entry.model, [self.setup.data.test])[0] if due else None))
+            rounds.append(
+                self._round(entry, accuracies(entry.model, self.setup.loss, [self.setup.data.test])[0] if due else None)
+            )
             logs.append(dataclasses.replace(entry, step={}))
 
         strategy = Averaging(model, settings, defenses, weights=self.weights, seed=seed, log=log)
         secure = SecureSum(self.plan.sharing, self.weights, model.state_dict(), seed) if self.plan.sharing else None
-        client = client_app(model, settings, lambda context: self.nodes[context.node_id])
+        client = client_app(model, self.setup.loss, settings, lambda context: self.nodes[context.node_id])
         contexts = run_local(server_app(strategy, adversary, secure), client, len(self.nodes))
         sizes = [entry.bytes_sent for entry in logs if entry.accepted]
         guarantees = self._guarantees(logs, contexts) if evaluate else []
@@ -130,6 +139,6 @@ class Cohort:
         settings = self.plan.federation
         protocol = Protocol(batch_size=settings.batch_size, defenses=tuple(map(describe, self.plan.defenses.client)))
         if settings.algorithm == "fedavg":
-            local = settings.model_dump(include={"lr", "momentum", "weight_decay"})
+            local = settings.optimizing()
             protocol = protocol.model_copy(update={"sends": "difference", **local})
-        return Observation(model=model, update={}, space=self.setup.data.space, protocol=protocol)
+        return Observation(model=model, update={}, space=self.setup.data.space, protocol=protocol, loss=self.setup.loss)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from fedsim.core.errors import InputError, reading
+from fedsim.core.files import check_format, whole
 from fedsim.core.observation import Reconstruction
 from fedsim.core.results import Results
 from fedsim.core.seeds import derive
@@ -60,25 +61,20 @@ def file_stem(policy: str) -> str:
     return stem if len(stem) <= 160 and policy == policy.lower() else f"{stem[:140]}-{derive(0, policy):x}"
 
 
-def write_whole(path: Path, text: str) -> None:
-    """A killed run leaves the whole file or none."""
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
-
-
 def load_results(folder: Path) -> Results:
     path = folder / RESULTS
+    if not path.exists() and (folder / WORK).is_dir():
+        raise InputError(f"The run in {folder} is unfinished. Run it again with --resume to finish it.")
     with reading(path, "the results of a run"):
         document = json.loads(path.read_bytes())
-        if (version := document.get("format")) != 1:
-            raise InputError(f"{path} has format {version}, and this fedsim reads format 1.")
+        check_format(path, document.get("format") if isinstance(document, dict) else None)
         return Results.model_validate(document)
 
 
 def save_reconstruction(guess: Reconstruction, path: Path) -> None:
     certified = np.zeros(len(guess.inputs), dtype=bool) if guess.certified is None else guess.certified.numpy()
-    np.savez(path, format=1, inputs=guess.inputs.numpy(), labels=guess.labels.numpy(), certified=certified)
+    with whole(path) as partial:
+        np.savez(partial, format=1, inputs=guess.inputs.numpy(), labels=guess.labels.numpy(), certified=certified)
 
 
 def load_reconstruction(path: Path) -> Reconstruction:

@@ -18,10 +18,12 @@ from fedsim.core.errors import AttackError, RunError
 from fedsim.core.observation import Observation, Reconstruction
 from fedsim.core.results import Attempt, Guarantee, Membership, Round
 from fedsim.core.seeds import derive, seeded, threads
+from fedsim.core.spaces import TableSpace
 from fedsim.data.dataset import Rows
 from fedsim.experiment.federate import Cohort
 from fedsim.experiment.folder import WORK, file_stem, save_reconstruction
 from fedsim.experiment.setup import Setup
+from fedsim.report.frames import save_csv
 from fedsim.scoring.accuracy import accuracies
 from fedsim.scoring.measures import judge_for
 from fedsim.scoring.membership import assess_membership
@@ -40,6 +42,8 @@ class Update(BaseModel):
     repeat: int
     rows: dict[int, list[int]]
     """For each client behind it."""
+    looks: dict[int, int] = {}
+    """For each client behind it, the seed of its augmentation."""
     file: str | None
     """None for a released step of more samples than any attack searches for."""
 
@@ -89,6 +93,7 @@ class Bench:
         name = f"{name}-round{capture.round}-{whose if capture.view == 'received' else 'released'}"
         rows = {client: numbers.tolist() for client, numbers in truth.items()}
         update = Update(name=name, view=capture.view, round=capture.round, repeat=repeat, rows=rows, file=None)
+        update.looks = cohort.looks(capture)
         if capture.view == "received" or update.samples <= MAX_SAMPLES:
             observation = capture.observation
             if adversary.grant_labels:
@@ -99,14 +104,17 @@ class Bench:
 
     def observation(self, update: Update) -> Observation:
         assert update.file
-        return load_observation(self.folder / update.file, lambda *_: copy.deepcopy(self._template()))
+        seen = load_observation(self.folder / update.file, lambda *_: copy.deepcopy(self._template()))
+        return dataclasses.replace(seen, loss=self.setup.loss)
 
     def truth(self, update: Update) -> Rows:
-        return Rows.join([self.setup.data.clients[c].train[torch.tensor(rows)] for c, rows in update.rows.items()])
+        """What the model really saw."""
+        clients = self.setup.data.clients
+        return Rows.join([clients[c].seen(torch.tensor(rows), update.looks.get(c)) for c, rows in update.rows.items()])
 
     def score(self, update: Update, guess: Reconstruction) -> Scored:
         each = max(1, MAX_DECOYS // len(update.rows))
-        decoys = Rows.join([self.setup.data.clients[client].decoys[:each] for client in update.rows])
+        decoys = Rows.join([self.setup.data.clients[c].unseen(each, update.looks.get(c)) for c in update.rows])
         return score(self.judge, guess, self.truth(update), decoys)
 
     def place(self, name: str) -> Path:
@@ -134,7 +142,8 @@ class Train:
         attacked = setup.experiment.attacked_rounds(cohort.plan.federation.rounds)
         with threads(bench.training_threads):
             trained = cohort.run(setup.model(self.repeat), keep, attacked=attacked, evaluate=True)
-            overall, *sites = accuracies(trained.model, [setup.data.test, *(c.test for c in setup.data.clients)])
+            tests = [setup.data.test, *(client.test for client in setup.data.clients)]
+            overall, *sites = accuracies(trained.model, setup.loss, tests)
         if cohort.plan.sharing and not any(entry.clients for entry in trained.rounds):
             raise RunError(f"{self.policy}: secure aggregation halted in every round, as too few clients were left.")
         return Trial(
@@ -208,6 +217,8 @@ class Attack:
             return Outcome(update=update, attempt=attempt.model_copy(update={"failure": str(error)}))
         attempt.reconstruction = f"reconstructions/{self.key}.npz"
         save_reconstruction(guess, bench.place(attempt.reconstruction))
+        if isinstance(space := bench.setup.data.space, TableSpace):
+            save_csv(guess, space, bench.place(attempt.reconstruction).with_suffix(".csv"))
         scored, counts = bench.score(update, guess), [len(rows) for rows in update.rows.values()]
         owners = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))[scored.rows]
         hits = owners[scored.pairs.recovered].bincount(minlength=len(counts)).tolist()

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -12,8 +11,8 @@ from torch import nn
 from fedsim.clients.node import Masking
 from fedsim.config import Experiment, Federation, Policy
 from fedsim.core.errors import InputError, users_code
-from fedsim.core.tensors import fault, floating
-from fedsim.defenses import Defenses, Noise, Withhold, build_defenses, defend
+from fedsim.core.tensors import check_patterns, fault, floating
+from fedsim.defenses import Defenses, Factories, Noise, Withhold, build_defenses, defend
 from fedsim.defenses.accounting import norm_bound
 from fedsim.defenses.budget import Budget
 from fedsim.server.secure import Sharing
@@ -32,11 +31,11 @@ class Plan:
     """The federation for which DP-SGD's noise is set. A probe of a policy differs from it."""
 
     @classmethod
-    def of(cls, experiment: Experiment, name: str, folder: Path, clients: int) -> "Plan":
+    def of(cls, experiment: Experiment, name: str, factories: Factories, clients: int) -> "Plan":
         policy = experiment.policies[name]
         federation = policy.applied_to(experiment.federation)
         asked, secure = federation.asked(clients), policy.secure_aggregation
-        defenses = build_defenses(policy, folder, clients=asked, entropy=experiment.entropy)
+        defenses = build_defenses(policy, factories, clients=asked, entropy=experiment.entropy)
         return cls(policy, federation, defenses, Sharing.plan(secure, asked) if secure else None, federation)
 
     def one_round(self, samples: int | None, rows: int) -> "Plan":
@@ -81,7 +80,7 @@ class Plan:
         chain = [*self.defenses.client, *self.defenses.server_each, *self.defenses.server_mean]
         for defense in chain:
             if isinstance(defense, Withhold):
-                defense.check(state)
+                check_patterns("withhold", defense.layers, state)
         with users_code("a defense failed"):
             update = defend({key: torch.randn_like(value) for key, value in state.items()}, chain)
             if not isinstance(update, dict):

@@ -1,14 +1,8 @@
 """Runs jobs side by side, and keeps each result on disk as it comes, so that a killed run repeats none."""
 
+import functools
 import hashlib
-import multiprocessing
-import multiprocessing.connection
-import os
-import signal
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -18,12 +12,14 @@ from joblib import cpu_count
 from pydantic import BaseModel
 
 from fedsim.config import Experiment, Policy
-from fedsim.core.errors import InputError, RunError, reading
+from fedsim.core.errors import InputError, reading
+from fedsim.core.files import write_whole
 from fedsim.core.seeds import threads
 from fedsim.core.tensors import Tensors
-from fedsim.experiment.folder import WORK, write_whole
+from fedsim.experiment.folder import WORK
 from fedsim.experiment.jobs import Bench
 from fedsim.experiment.setup import Setup
+from fedsim.experiment.workers import Workers
 
 Result = TypeVar("Result", bound=BaseModel, covariant=True)
 Kept = TypeVar("Kept", bound=BaseModel)
@@ -31,7 +27,7 @@ Progress = Callable[[str, int], Callable[[], None]]
 """Is told a stage's name and number of steps, and returns what to call after each step."""
 
 MAX_WORKERS = 8
-"""By default. Each holds its own copy of the data."""
+"""By default. Each needs half a gigabyte for torch alone."""
 
 
 class Job(Protocol[Result]):
@@ -52,44 +48,32 @@ class _Begun(BaseModel):
 class Pool:
     def __init__(self, bench: Bench, workers: int, progress: Progress) -> None:
         self.bench, self._workers, self._progress = bench, workers, progress
-        self._executor: ProcessPoolExecutor | None = None
+        self._others: Workers | None = None
 
     def run(self, stage: str, kind: type[Kept], jobs: Sequence[Job[Kept]]) -> list[Kept]:
         """The results, in the order of the jobs."""
         waiting = [job for job in jobs if not _path(self.bench, job).exists()]
         advance = self._progress(stage, len(waiting)) if waiting else lambda: None
-        if self._workers == 1 or (len(waiting) < 2 and not self._executor):
-            for job in waiting:
-                _do(job, self.bench)
-                advance()
-        else:
-            try:
-                for future in as_completed([self._started().submit(_do, job) for job in waiting]):
-                    future.result()
-                    advance()
-            except BrokenProcessPool as error:
-                raise RunError("A worker died, perhaps for lack of memory. Try --resume with fewer --jobs.") from error
-        results = []
-        for path in (_path(self.bench, job) for job in jobs):
-            with reading(path, "a finished part of the run"):
-                results.append(kind.model_validate_json(path.read_bytes()))
-        return results
+        tasks = [functools.partial(_do, job) for job in waiting]
+        alone = self._workers == 1 or (len(tasks) < 2 and not self._others)
+        for _ in (task(self.bench) for task in tasks) if alone else self._started().run(tasks):
+            advance()
+        results = (read_result(self.bench.folder, job.key, type(job).__name__.lower(), kind) for job in jobs)
+        return [result for result in results if result is not None]
 
     def close(self) -> None:
-        if self._executor:
-            workers = list(self._executor._processes.values())  # before Python 3.14 nothing public ends a busy one
-            self._executor.shutdown(wait=False, cancel_futures=True)
-            for worker in workers:
-                worker.terminate()
-                worker.join()
+        if self._others:
+            self._others.close()
 
-    def _started(self) -> ProcessPoolExecutor:
+    def _started(self) -> Workers:
         bench = self.bench
-        given = bench.setup.experiment, bench.setup.folder, bench.folder, bench.training_threads
-        self._executor = self._executor or ProcessPoolExecutor(
-            self._workers, multiprocessing.get_context("spawn"), _start_worker, given
-        )
-        return self._executor
+        start = functools.partial(Bench, bench.setup, bench.folder.resolve(), bench.training_threads)
+        self._others = self._others or Workers(self._workers, start, bench.folder.resolve() / WORK / "shared.bin")
+        return self._others
+
+
+def count_workers(asked: int | None) -> int:
+    return asked or min(int(cpu_count()), MAX_WORKERS)
 
 
 @contextmanager
@@ -97,7 +81,7 @@ def open_pool(setup: Setup, folder: Path, workers: int | None, progress: Progres
     """Threads are shared out by the number of trials, not of workers, so that the result does not depend on these."""
     _begin(setup, folder)
     cores, trials = int(cpu_count()), len(setup.experiment.policies) * setup.experiment.repeats
-    pool = Pool(Bench(setup, folder, max(1, cores // trials)), workers or min(cores, MAX_WORKERS), progress)
+    pool = Pool(Bench(setup, folder, max(1, cores // trials)), count_workers(workers), progress)
     try:
         yield pool
     finally:
@@ -112,8 +96,7 @@ def _begin(setup: Setup, folder: Path) -> None:
             raise InputError(f"{folder} holds no unfinished run. Choose another --out.")
         path.parent.mkdir(exist_ok=True)
         write_whole(path, now.model_dump_json())
-    with reading(path, "the settings of an unfinished run"):
-        then = _Begun.model_validate_json(path.read_bytes())
+    then = _read_begun(folder)
     check_same(folder, then.experiment, setup.experiment)
     if (then.format, then.inputs) != (now.format, now.inputs):
         raise InputError(f"The data or the model has changed since the run in {folder} began, so it cannot be resumed.")
@@ -135,27 +118,28 @@ def _digest(setup: Setup) -> str:
     return digest.hexdigest()
 
 
+def begun_policies(folder: Path) -> dict[str, int]:
+    """Of an unfinished run: each policy's number of trials."""
+    experiment = _read_begun(folder).experiment
+    return dict.fromkeys(experiment["policies"], experiment["repeats"])
+
+
+def read_result(folder: Path, key: str, job: str, kind: type[Kept]) -> Kept | None:
+    if not (path := folder / WORK / f"{key}.{job}.json").exists():
+        return None
+    with reading(path, "a finished part of the run"):
+        return kind.model_validate_json(path.read_bytes())
+
+
+def _read_begun(folder: Path) -> _Begun:
+    with reading(path := folder / WORK / "begun.json", "the settings of an unfinished run"):
+        return _Begun.model_validate_json(path.read_bytes())
+
+
 def _path(bench: Bench, job: Job[BaseModel]) -> Path:
     return bench.folder / WORK / f"{job.key}.{type(job).__name__.lower()}.json"
 
 
-_benches: list[Bench] = []
-
-
-def _do(job: Job[BaseModel], bench: Bench | None = None) -> None:
-    bench = bench or _benches[0]
+def _do(job: Job[BaseModel], bench: Bench) -> None:
     with threads(1):
         write_whole(_path(bench, job), job(bench).model_dump_json())
-
-
-def _start_worker(experiment: Experiment, base: Path, folder: Path, training_threads: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    _benches.append(Bench(Setup.load(experiment, base), folder, training_threads))
-
-
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent
-    multiprocessing.connection.wait([parent.sentinel])
-    os._exit(1)

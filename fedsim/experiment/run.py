@@ -3,14 +3,32 @@
 import shutil
 from pathlib import Path
 
+from fedsim.config import Experiment
+from fedsim.core.errors import RunError
+from fedsim.core.files import write_whole
 from fedsim.core.gallery import load_gallery, save_gallery
-from fedsim.core.results import DataSummary, Results
+from fedsim.core.results import Attempt, DataSummary, Results
 from fedsim.core.spaces import TableSpace
-from fedsim.experiment.folder import GALLERY, REDACTED, REPORT, RESULTS, SCHEMA, WORK, load_results, write_whole
-from fedsim.experiment.pool import Progress, check_same, open_pool
-from fedsim.experiment.setup import Setup
+from fedsim.experiment.estimate import estimate_seconds
+from fedsim.experiment.folder import (
+    GALLERY,
+    REDACTED,
+    REPORT,
+    RESULTS,
+    SCHEMA,
+    WORK,
+    check_free,
+    claim,
+    is_free,
+    latest,
+    load_results,
+)
+from fedsim.experiment.jobs import Outcome, Train, Trial
+from fedsim.experiment.pool import Progress, begun_policies, check_same, count_workers, open_pool, read_result
+from fedsim.experiment.setup import Given, Setup, prepare
 from fedsim.experiment.study import Study
 from fedsim.report.page import render
+from fedsim.report.terminal import Screen
 from fedsim.scoring.significance import ALPHA
 
 
@@ -24,6 +42,45 @@ def summarise(setup: Setup) -> DataSummary:
         notes=data.notes,
         space=data.space,
     )
+
+
+def check_run(experiment: Experiment, base: Path, given: Given, screen: Screen, jobs: int | None) -> Setup:
+    """Loads and tries everything, and says what it found. Paths in the experiment are relative to `base`."""
+    setup = prepare(experiment, base, given)
+    model, changes = setup.build()
+    screen.show_data(summarise(setup))
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    screen.show_plan(experiment, parameters, changes, estimate_seconds(setup, count_workers(jobs)))
+    return setup
+
+
+def start_run(
+    experiment: Experiment,
+    base: Path,
+    given: Given,
+    screen: Screen,
+    *,
+    title: str,
+    out: Path | None,
+    resume: bool,
+    jobs: int | None,
+) -> Path:
+    """Returns the run's folder, with the results in it."""
+    begun = (out or latest(title)) if resume else None
+    begun = None if begun and is_free(begun) else begun
+    check_free(None if begun else out)
+    setup = check_run(experiment, base, given, screen, jobs)
+    folder = begun or claim(out, title)
+    kept = f"What is finished is kept in {folder}: `fedsim report` shows it, and --resume goes on from there."
+    try:
+        with screen.progress() as stage:
+            run_experiment(setup, folder, title=title, jobs=jobs, progress=stage)
+    except OSError as error:
+        raise RunError(f"Cannot write the run's files: {error.strerror or error}. {kept}") from error
+    except KeyboardInterrupt:
+        screen.warn(f"Stopped. {kept}")
+        raise
+    return folder
 
 
 def run_experiment(
@@ -44,7 +101,7 @@ def run_experiment(
                 data=summarise(setup),
                 experiment=setup.experiment.model_dump(mode="json"),
                 stress_test=study.stress_test,
-                model_changes=setup.model_changes,
+                model_changes=setup.build()[1],
             )
             save_gallery(study.gallery(), folder / GALLERY)
         if isinstance(setup.data.space, TableSpace):
@@ -61,3 +118,19 @@ def draw_report(folder: Path, *, redact: bool = False) -> Results:
     if redact:
         write_whole(folder / REDACTED, render(results, None))
     return results
+
+
+def read_unfinished(folder: Path) -> dict[str, tuple[Trial, list[Attempt]]]:
+    """The trials of a stopped run that had ended, by name, each with the attacks on it that had."""
+    trials = {}
+    for name, repeats in begun_policies(folder).items():
+        for job in (Train(name, repeat) for repeat in range(repeats)):
+            if trial := read_result(folder, job.key, "train", Trial):
+                keys = (
+                    path.name.removesuffix(".attack.json") for path in sorted((folder / WORK).glob("*.attack.json"))
+                )
+                own = {update.name for update in trial.updates if update.view == "received"}
+                found = (read_result(folder, k, "attack", Outcome) for k in keys if k.rpartition("-attack")[0] in own)
+                title = f"{name}, repeat {job.repeat + 1}" if repeats > 1 else name
+                trials[title] = trial, [outcome.attempt for outcome in found if outcome]
+    return trials

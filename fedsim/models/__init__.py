@@ -2,70 +2,120 @@
 
 import copy
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from fedsim.core.errors import InputError, suggest, users_code
+from fedsim.core.errors import InputError, users_code
+from fedsim.core.losses import Loss, apply_loss
 from fedsim.core.plugins import construct, resolve
-from fedsim.models.builtin import BUILTINS
+from fedsim.core.tensors import MAX_PARAMETERS, Tensors
+from fedsim.models.builtin import BUILTINS, torchvision_model
+from fedsim.models.weights import freeze, load_start
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that it takes to build the model again, in any process and with no file."""
+
+    name: str
+    factory: Callable[..., Any]
+    args: Mapping[str, Any]
+    weights: tuple[str, Tensors] | None = None
+    """To start from, with the name of their file."""
+    frozen: Sequence[str] = ()
+
+    def build(self, inputs: Tensor) -> tuple[nn.Module, list[str]]:
+        """A new model, initialised from torch's global generator, and what was done to it. It takes such `inputs`."""
+        with _ParameterLimit():
+            model = construct(f"model {self.name!r}", self.factory, self.args)
+        if not isinstance(model, nn.Module):
+            raise InputError(f"{self.name} returned a {type(model).__name__}, not a torch.nn.Module.")
+        adopt(model)
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            with users_code(_misfit(inputs)), torch.no_grad(), _ParameterLimit():
+                model(inputs.clone())
+        notes = load_start(model, *self.weights) if self.weights else []
+        return model, notes + freeze(model, self.frozen)
+
+
+def find_factory(name: str, shape: tuple[int, ...], outputs: int) -> Callable[..., Any]:
+    if name.startswith("torchvision:"):
+        return functools.partial(torchvision_model, name.partition(":")[2], shape, outputs)
+    return resolve("model", name, {key: functools.partial(build, shape, outputs) for key, build in BUILTINS.items()})
 
 
 def build_model(name: str, args: Mapping[str, Any], *, shape: tuple[int, ...], classes: int) -> nn.Module:
-    """A new model, initialised from torch's global generator."""
-    if name.startswith("torchvision:"):
-        return _torchvision(name.partition(":")[2], args, shape, classes)
-    fitted = {key: functools.partial(factory, shape, classes) for key, factory in BUILTINS.items()}
-    model = construct(f"model {name!r}", resolve("model", name, fitted), args)
-    if not isinstance(model, nn.Module):
-        raise InputError(f"{name} returned a {type(model).__name__}, not a torch.nn.Module.")
+    return Blueprint(name, find_factory(name, shape, classes), args).build(torch.zeros(2, *shape))[0]
+
+
+def adopt(model: nn.Module) -> nn.Module:
+    """In place: in float32 on the CPU, and returning one tensor. Its ``state_dict()`` keeps its keys."""
+    model.cpu().float().zero_grad()
+    if not isinstance(model, torch.jit.ScriptModule) and _scores not in model._forward_hooks.values():
+        model.register_forward_hook(_scores)
     return model
 
 
-def try_model(model: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
+def _scores(model: nn.Module, inputs: object, outputs: Any) -> Any:
+    """The first of several outputs, or the one called ``logits``, as a tensor with a row for each sample."""
+    if isinstance(outputs, Mapping) and outputs:
+        outputs = outputs["logits"] if "logits" in outputs else next(iter(outputs.values()))
+    elif isinstance(outputs, tuple | list) and outputs:
+        outputs = outputs[0]
+    return outputs.reshape(-1, 1) if isinstance(outputs, Tensor) and outputs.ndim < 2 else outputs
+
+
+def try_model(model: nn.Module, inputs: Tensor) -> Tensor:
     """The outputs of a copy of `model`, or an error that says why it cannot take these inputs."""
-    shape = tuple(inputs.shape)
-    with users_code(f"The model does not fit the data, a batch of shape {shape}"):
-        if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
-            with torch.no_grad():
-                model(inputs.clone())
+    with users_code(_misfit(inputs)):
         outputs = copy.deepcopy(model)(inputs.clone())
-    if not isinstance(outputs, torch.Tensor):
-        raise InputError(f"The model returns a {type(outputs).__name__}. It must return one tensor.")
-    if outputs.shape[:1] != shape[:1]:
-        raise InputError(f"The model does not fit the data: it turns shape {shape} into {tuple(outputs.shape)}.")
+    if not isinstance(outputs, Tensor):
+        raise InputError(f"The model returns a {type(outputs).__name__}. It must return a tensor.")
+    if outputs.shape[:1] != inputs.shape[:1]:
+        shapes = f"{tuple(inputs.shape)} into {tuple(outputs.shape)}"
+        raise InputError(f"The model does not fit the data: it turns shape {shapes}.")
     if not outputs.requires_grad:
         raise InputError("The model's output depends on no trainable parameter.")
     return outputs
 
 
-def check_classifier(model: nn.Module, inputs: torch.Tensor, classes: int) -> None:
+def check_training(model: nn.Module, loss: Loss, inputs: Tensor, labels: Tensor, classes: int) -> None:
+    """Tries one step. Regression has no `classes`."""
     outputs = try_model(model, inputs)
-    if outputs.ndim != 2 or outputs.shape[1] < classes:
+    single = outputs.shape[1:] == (1,) and classes <= 2 and loss is not nn.functional.cross_entropy
+    if not single and (outputs.ndim != 2 or not 0 < classes <= outputs.shape[1]):
+        needs = f"one score for each of the {classes} classes" if classes else "one number, for regression"
+        advice = ' For one score and two classes, set model.loss = "bce".' if classes == 2 else ""
         raise InputError(
             f"The model does not fit the data: it gives outputs of shape {tuple(outputs.shape[1:])} for a sample, "
-            f"but needs one score for each of the {classes} classes."
+            f"but needs {needs}.{advice}"
         )
+    with users_code("The loss failed"):
+        value = apply_loss(loss, outputs, labels)
+    if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
+        raise InputError("The loss must return one number for a batch, as a tensor computed from the outputs.")
     with users_code("The model cannot be differentiated"):
-        outputs.sum().backward()
+        value.backward()
 
 
-def _torchvision(name: str, args: Mapping[str, Any], shape: tuple[int, ...], classes: int) -> nn.Module:
-    import torchvision  # slow, so only when asked for
+def _misfit(inputs: Tensor) -> str:
+    return f"The model does not fit the data, a batch of shape {tuple(inputs.shape)}"
 
-    known = torchvision.models.list_models(torchvision.models)
-    if name not in known:
-        raise InputError(f"torchvision has no classifier {name!r}. {suggest(name, known)}")
-    if len(shape) != 3:
-        raise InputError(f"torchvision:{name} takes images, but the samples have shape {shape}. Use mlp.")
-    one_output = {"aux_logits": False, "init_weights": True} if name in ("googlenet", "inception_v3") else {}
-    settings = {"num_classes": classes, **one_output, **args}
-    model: nn.Module = construct(f"model {name!r}", torchvision.models.get_model_builder(name), settings)
-    stem = next(layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
-    if stem.in_channels != shape[0]:
-        stem.in_channels = shape[0]
-        stem.weight = nn.Parameter(torch.empty(stem.out_channels, shape[0], *stem.kernel_size))
-        stem.reset_parameters()
-    return model
+
+class _ParameterLimit(TorchFunctionMode):
+    """Refuses a model that is too large before its memory is taken. Every layer of torch's starts as ``empty``."""
+
+    total = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.empty, torch.zeros, torch.ones, torch.randn, torch.rand) and args:
+            self.total += math.prod(args if isinstance(args[0], int) else args[0])
+            if self.total > MAX_PARAMETERS:
+                raise InputError(f"The model has more than the limit of {MAX_PARAMETERS:,} parameters.")
+        return func(*args, **kwargs or {})

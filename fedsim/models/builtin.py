@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
+import torch
 from pydantic import PositiveInt, validate_call
 from torch import nn
 
-from fedsim.core.errors import InputError
-from fedsim.core.plugins import SETTINGS
+from fedsim.core.errors import InputError, suggest
+from fedsim.core.plugins import SETTINGS, construct
 
 Activation = Literal["relu", "leaky_relu", "gelu", "tanh", "sigmoid"]
 ACTIVATIONS: dict[Activation, Callable[[], nn.Module]] = {
@@ -25,6 +26,7 @@ ACTIVATIONS: dict[Activation, Callable[[], nn.Module]] = {
 def mlp(
     shape: tuple[int, ...], classes: int, *, hidden: Sequence[PositiveInt] = (512, 512), activation: Activation = "relu"
 ) -> nn.Module:
+    """Fully connected layers. With no hidden ones it is logistic or linear regression."""
     return nn.Sequential(*_head([math.prod(shape), *hidden, classes], activation))
 
 
@@ -43,6 +45,26 @@ def lenet(shape: tuple[int, ...], classes: int, *, activation: Activation = "rel
 
 
 BUILTINS: dict[str, Callable[..., nn.Module]] = {"mlp": mlp, "cnn": cnn, "lenet": lenet}
+
+
+def torchvision_model(name: str, shape: tuple[int, ...], classes: int, /, **args: Any) -> nn.Module:
+    """A classifier of torchvision's, such as resnet18, with its builder's settings. It is fitted to the channels."""
+    import torchvision  # slow, so only when asked for
+
+    known = torchvision.models.list_models(torchvision.models)
+    if name not in known:
+        raise InputError(f"torchvision has no classifier {name!r}. {suggest(name, known)}")
+    if len(shape) != 3:
+        raise InputError(f"torchvision:{name} takes images, but the samples have shape {shape}. Use mlp.")
+    one_output = {"aux_logits": False, "init_weights": True} if name in ("googlenet", "inception_v3") else {}
+    settings = {"num_classes": classes, **one_output, **args}
+    model: nn.Module = construct(f"model {name!r}", torchvision.models.get_model_builder(name), settings)
+    stem = next(layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
+    if stem.in_channels != shape[0]:
+        stem.in_channels = shape[0]
+        stem.weight = nn.Parameter(torch.empty(stem.out_channels, shape[0], *stem.kernel_size))
+        stem.reset_parameters()
+    return model
 
 
 def _convnet(

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fedsim.core.results import Results
+from fedsim.report import words
 from fedsim.report.pictures import data_uri
 
 _COLOURS = ("#222222", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
@@ -79,7 +80,7 @@ def _chart(results: Results) -> Iterator[tuple[Axes, io.BytesIO]]:
         figure = Figure(figsize=(6.4, 3.4 + 0.13 * len(results.policies)), layout="constrained")
         axes, buffer = figure.subplots(), io.BytesIO()
         yield axes, buffer
-        axes.set(ylabel="Held-out accuracy")
+        axes.set(ylabel=f"{words.accuracy(results)}, held out")
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", alpha=0.25)

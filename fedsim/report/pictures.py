@@ -1,7 +1,6 @@
 """Samples as pictures and rows."""
 
 import base64
-import csv
 import io
 import math
 from pathlib import Path
@@ -11,7 +10,8 @@ from PIL import Image
 from torch import Tensor
 
 from fedsim.core.observation import Reconstruction
-from fedsim.core.spaces import Category, ImageSpace, Space, TableSpace
+from fedsim.core.spaces import ImageSpace, Space
+from fedsim.report.frames import save_csv
 
 
 def pictures(inputs: Tensor, space: Space, like: Tensor | None = None) -> list[Image.Image]:
@@ -37,7 +37,8 @@ def png_uri(image: Image.Image) -> str:
 def save_view(guess: Reconstruction, space: Space, folder: Path) -> Path:
     """Something to look at: a sheet of pictures, or a table for flat samples."""
     if len(space.shape) == 1:
-        return _save_table(guess, space, folder / "reconstruction.csv")
+        save_csv(guess, space, folder / "reconstruction.csv")
+        return folder / "reconstruction.csv"
     tiles = pictures(guess.inputs, space)
     zoom = max(1, 96 // max(tiles[0].size))
     width, height = (side * zoom for side in tiles[0].size)
@@ -48,27 +49,6 @@ def save_view(guess: Reconstruction, space: Space, folder: Path) -> Path:
         sheet.paste(tile.resize((width, height), Image.Resampling.NEAREST), corner)
     sheet.save(folder / "reconstruction.png")
     return folder / "reconstruction.png"
-
-
-def _save_table(guess: Reconstruction, space: Space, path: Path) -> Path:
-    if isinstance(space, TableSpace):
-        header = [_inert(column.name) for column in space.columns]
-        texts = [isinstance(column, Category) for column in space.columns]
-        rows = [
-            [_inert(c) if text else c for c, text in zip(row, texts, strict=True)] for row in space.decode(guess.inputs)
-        ]
-    else:
-        header = [f"x{index}" for index in range(space.shape[0])]
-        rows = [[f"{value:.6g}" for value in row] for row in guess.inputs.tolist()]
-    with path.open("w", newline="", encoding="utf-8-sig") as file:
-        labelled = ([*row, label] for row, label in zip(rows, guess.labels.tolist(), strict=True))
-        csv.writer(file).writerows([[*header, "label"], *labelled])
-    return path
-
-
-def _inert(text: str) -> str:
-    """A spreadsheet would run text that starts like a formula."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def data_uri(kind: str, buffer: io.BytesIO) -> str:

@@ -1,53 +1,120 @@
-"""Results as a table in the terminal. Users' text is never read as markup."""
+"""What a run says in the terminal. Users' text is never read as markup."""
 
-from collections.abc import Sequence
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from rich import box
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
+from fedsim.config import Experiment
 from fedsim.core.errors import abridge
-from fedsim.core.results import DataSummary, Results
+from fedsim.core.results import Attempt, DataSummary, Results
+from fedsim.core.spaces import Category, Column, TableSpace
 from fedsim.report import words
 
 _STYLES = {"leaks": "bold red", "resisted": "bold green", "inconclusive": "bold yellow"}
+_MOST_NAMES = 40
 
 
-def show_data(console: Console, data: DataSummary, changes: Sequence[str] = ()) -> None:
-    shape = "×".join(map(str, data.space.shape))
-    console.print(
-        f"{data.rows:,} training samples ({data.space.kind}, {shape}) in {len(data.classes)} classes "
-        f"on {len(data.sites)} clients; {data.held_out:,} held out."
-    )
-    console.print(f"Classes: {abridge(data.classes, 12)}.", style="dim")
-    for note in (*data.notes, *changes):
-        console.print(note, style="dim")
+class Screen:
+    def __init__(self, *, quiet: bool = False) -> None:
+        console = functools.partial(Console, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
+        self.out, self.errors = console(), console(stderr=True)
 
+    def warn(self, text: str) -> None:
+        self.errors.print(text)
 
-def show_results(console: Console, results: Results) -> None:
-    stressed = any(policy.stress for policy in results.policies.values())
-    table = Table("Policy", box=box.SIMPLE_HEAD, collapse_padding=True)
-    for heading in ("Accuracy", "Recovered", results.measure.name, "Decoys", "ε"):
-        table.add_column(heading, justify="right")
-    table.add_column("Stress test" if stressed else "Verdict")
-    for name, policy in results.policies.items():
-        view = policy.decisive
-        table.add_row(
-            Text(name),
-            words.percent(policy.accuracy),
-            words.percent(view.recovered),
-            words.quality(words.worst_mean(view, "quality"), results.measure),
-            words.quality(words.worst_mean(view, "decoy_quality"), results.measure),
-            "–" if policy.epsilon is None else words.epsilon(policy.epsilon),
-            Text(words.verdict(view), _STYLES[view.verdict]),
+    @contextmanager
+    def progress(self) -> Iterator[Callable[[str, int | None], Callable[[], None]]]:
+        """A function that is told a stage's name and number of steps, and returns what to call after each step."""
+        live = self.errors.is_terminal and not self.errors.quiet
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+        with Progress(*columns, console=self.errors, transient=True, disable=not live) as bars:
+
+            def stage(name: str, steps: int | None) -> Callable[[], None]:
+                if steps and not live:
+                    self.errors.print(f"{name} ({steps})")
+                return functools.partial(bars.advance, bars.add_task(name, total=steps))
+
+            yield stage
+
+    def show_data(self, data: DataSummary) -> None:
+        shape, target = "×".join(map(str, data.space.shape)), data.space.target
+        self.out.print(
+            f"{data.rows:,} training samples ({data.space.kind}, {shape}) "
+            f"{f'in {len(data.classes)} classes ' if data.classes else ''}on {len(data.sites)} clients; "
+            f"{data.held_out:,} held out."
         )
-    console.print(table)
-    for sentence in (*words.exposure(results), *words.advice(results)):
-        console.print(sentence)
-    for name, policy in list(results.policies.items())[1:]:
-        notes = [policy.decisive.reason] if policy.decisive.verdict == "inconclusive" else []
-        notes += [policy.goal_reason or ""] if policy.meets_goal is False else []
-        notes += [words.guarantee(given) for given in policy.guarantees if name != results.recommended]
-        for note in (*notes, *words.cautions(policy)):
-            console.print(f"{name}: {note}", style="dim")
+        lines = [f"Classes of {target.name!r}: {abridge(data.classes, 12)}."] if isinstance(target, Category) else []
+        if target and not isinstance(target, Category):
+            lines.append(f"Regression: {target.name!r} is an amount from {target.min:g} to {target.max:g}.")
+        lines.append(f"Clients: {abridge((f'{name} ({rows:,})' for name, rows in data.sites.items()), 12)}.")
+        kinds = defaultdict(list)
+        for column in data.space.columns if isinstance(data.space, TableSpace) else ():
+            kinds[_kind(column)].append(
+                f"{column.name} ({column.width})" if isinstance(column, Category) else column.name
+            )
+        lines += [f"{kind}: {abridge(names, _MOST_NAMES)}." for kind, names in kinds.items()]
+        for line in (*lines, *data.notes):
+            self.out.print(line, style="dim")
+
+    def show_plan(self, experiment: Experiment, parameters: int, changes: Sequence[str], seconds: float) -> None:
+        settings = experiment.federation
+        self.out.print(
+            f"Model {experiment.model.name}, {parameters:,} parameters; {settings.algorithm} for "
+            f"{settings.rounds} rounds. Policies: {abridge(experiment.policies, 12)}."
+        )
+        for change in changes:
+            self.out.print(change, style="dim")
+        self.out.print(f"The run should take {words.duration(seconds)}, give or take a factor of three.")
+
+    def show_unfinished(self, trials: Mapping[str, tuple[float, Sequence[Attempt]]]) -> None:
+        """Each trial's accuracy, with the attacks on it so far."""
+        table = Table("Trial", "Accuracy", "Attacks done", "Most recovered so far", box=box.SIMPLE_HEAD)
+        for name, (accuracy, attempts) in trials.items():
+            most = max((a.score.recovered / a.samples for a in attempts if a.score), default=None)
+            table.add_row(Text(name), words.percent(accuracy), str(len(attempts)), words.percent(most))
+        self.out.print(table)
+
+    def show_entries(self, kind: str, entries: Sequence[tuple[str, str, Sequence[str]]]) -> None:
+        table = Table(kind.capitalize(), "", box=box.SIMPLE_HEAD, show_lines=False)
+        table.columns[0].no_wrap = True
+        for name, summary, settings in entries:
+            table.add_row(Text(name, "bold"), Text.assemble(summary, *((f"\n  {s}", "dim") for s in settings)))
+        self.out.print(table, soft_wrap=False)
+
+    def show_results(self, results: Results) -> None:
+        stressed = any(policy.stress for policy in results.policies.values())
+        table = Table("Policy", box=box.SIMPLE_HEAD, collapse_padding=True)
+        for heading in (words.accuracy(results), "Recovered", results.measure.name, "Decoys", "ε"):
+            table.add_column(heading, justify="right")
+        table.add_column("Stress test" if stressed else "Verdict")
+        for name, policy in results.policies.items():
+            view = policy.decisive
+            table.add_row(
+                Text(name),
+                words.percent(policy.accuracy),
+                words.percent(view.recovered),
+                words.quality(words.worst_mean(view, "quality"), results.measure),
+                words.quality(words.worst_mean(view, "decoy_quality"), results.measure),
+                "–" if policy.epsilon is None else words.epsilon(policy.epsilon),
+                Text(words.verdict(view), _STYLES[view.verdict]),
+            )
+        self.out.print(table)
+        for sentence in (*words.exposure(results), *words.advice(results)):
+            self.out.print(sentence)
+        for name, policy in list(results.policies.items())[1:]:
+            notes = [policy.decisive.reason] if policy.decisive.verdict == "inconclusive" else []
+            notes += [policy.goal_reason or ""] if policy.meets_goal is False else []
+            notes += [words.guarantee(given) for given in policy.guarantees if name != results.recommended]
+            for note in (*notes, *words.cautions(policy)):
+                self.out.print(f"{name}: {note}", style="dim")
+
+
+def _kind(column: Column) -> str:
+    return "Categories" if isinstance(column, Category) else "Dates" if column.date else "Numbers"

@@ -18,6 +18,17 @@ def percent(share: float | None) -> str:
     return f"{share:.0%}" if share in (0, 1) else f"{min(max(share, 0.001), 0.999):.1%}"
 
 
+def accuracy(results: Results) -> str:
+    return "Accuracy" if results.data.classes else "R²"
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("day", 86_400), ("hour", 3600), ("minute", 60)):
+        if seconds >= 1.5 * length:
+            return f"about {float(f'{seconds / length:.1g}'):g} {unit}s"
+    return "about a minute" if seconds > 40 else "under a minute"
+
+
 def quality(value: float | None, measure: Measure) -> str:
     if value is None:
         return "–"
@@ -105,7 +116,8 @@ def advice(results: Results) -> list[str]:
         return ["No policy can be recommended: none was shown to resist."] if len(results.policies) > 1 else []
     policy = results.policies[results.recommended]
     points = 100 * (control.accuracy - policy.accuracy)
-    cost = f"It costs {points:.1f} points of accuracy" if points >= 0.05 else "It costs no accuracy"
+    measure = "accuracy" if results.data.classes else "R²"
+    cost = f"It costs {points:.1f} points of {measure}" if points >= 0.05 else f"It costs no {measure}"
     test = "meets the goal" if goal else "resisted"
     sentences = [
         f"Recommended: “{results.recommended}”, the most accurate policy that {test}.",

@@ -5,17 +5,30 @@ import copy
 import torch
 from torch import nn
 
+from fedsim.core.losses import Loss, apply_loss
 from fedsim.data.dataset import Rows
 
 _CHUNK = 256
 
 
-def accuracies(model: nn.Module, sets: list[Rows]) -> list[float]:
-    """A prediction that is not finite counts as wrong."""
+def accuracies(model: nn.Module, loss: Loss, sets: list[Rows]) -> list[float]:
+    """For regression it is R², and 0 for a model that is no better than the mean. What is not finite is wrong."""
     model = copy.deepcopy(model).eval()
     shares = []
     with torch.no_grad():
         for rows in sets:
             outputs = torch.cat([model(chunk.clone()) for chunk in rows.inputs.split(_CHUNK)])
-            shares.append(((outputs.argmax(1) == rows.labels) & outputs.isfinite().all(1)).double().mean().item())
+            if rows.labels.is_floating_point():
+                spread = rows.labels.var(correction=0).item() or 1.0  # of one row: the source's, which is 1
+                error = (outputs[:, 0] - rows.labels).square().mean().nan_to_num(torch.inf).item()
+                shares.append(max(0.0, 1 - error / spread))
+                continue
+            classes = outputs.argmax(1) if outputs.shape[1] > 1 else (outputs[:, 0] > _threshold(loss)).long()
+            shares.append(((classes == rows.labels) & outputs.isfinite().all(1)).double().mean().item())
     return shares
+
+
+def _threshold(loss: Loss) -> float:
+    """Between two classes, for one output. To a loss that takes a probability, 0.25 speaks for the first class."""
+    first, second = (apply_loss(loss, torch.full((2, 1), 0.25), torch.full((2,), label)) for label in (0, 1))
+    return 0.5 if first < second else 0.0

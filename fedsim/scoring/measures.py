@@ -115,7 +115,9 @@ class TableJudge(Judge):
 
     def _right(self, guesses: Tensor, samples: Tensor) -> list[Tensor]:
         return [
-            a.argmax(-1) == b.argmax(-1) if isinstance(column, Category) else (a - b)[..., 0].abs() <= self.tolerance
+            a.argmax(-1) == b.argmax(-1)
+            if isinstance(column, Category)
+            else (a - b)[..., 0].abs() <= self.tolerance * column.spread
             for (column, a), (_, b) in zip(self.space.blocks(guesses), self.space.blocks(samples), strict=True)
         ]
 

@@ -6,11 +6,12 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
+from fedsim.config import Scoring
 from fedsim.core.gallery import Pairs
 from fedsim.core.observation import Reconstruction
 from fedsim.core.results import Score
 from fedsim.core.seeds import generator
-from fedsim.data.dataset import Rows
+from fedsim.data.dataset import Rows, strata
 from fedsim.scoring.measures import Judge
 
 BASELINE_BATCHES = 8
@@ -39,14 +40,15 @@ def score(judge: Judge, guess: Reconstruction, truth: Rows, decoys: Rows) -> Sco
     mine, theirs = _pair(closeness)
     guesses, samples, near = guess.inputs[mine], truth.inputs[theirs], closeness[mine, theirs]
     quality = judge.quality(guesses, samples)
-    averages = torch.stack([decoys.inputs[decoys.labels == label].mean(0) for label in decoys.labels.unique()])
+    groups = strata(decoys.labels)
+    averages = torch.stack([decoys.inputs[groups == group].mean(0) for group in groups.unique()])
     rivals = torch.cat([to_decoys[mine], judge.closeness(guesses, averages)], dim=1)
     recovered = judge.readable(quality) & (near > rivals.amax(1) + _TIE)
 
     random = generator(0, "baseline")
     baseline = []
     for _ in range(BASELINE_BATCHES):
-        batch = _like(truth.labels, decoys.labels, random)
+        batch = _like(strata(truth.labels), groups, random)
         rows, columns = _pair(to_decoys[:, batch])
         baseline.append((guess.inputs[rows], decoys.inputs[batch[columns]]))
     decoy_guesses, decoy_samples = (torch.cat(side) for side in zip(*baseline, strict=True))
@@ -58,11 +60,17 @@ def score(judge: Judge, guess: Reconstruction, truth: Rows, decoys: Rows) -> Sco
         quality=quality.mean().item(),
         most_exposed=quality[0].item(),
         decoy_quality=judge.quality(decoy_guesses, decoy_samples).mean().item(),
-        labels_right=(guess.labels[mine] == truth.labels[theirs]).sum().item() / len(truth),
+        labels_right=_labels_right(guess.labels[mine], truth.labels[theirs]) / len(truth),
         decoy_columns=None if cells is None else judge.details(decoy_guesses, decoy_samples)["columns"],
         **judge.details(guesses, samples),
     )
     return Scored(result, Pairs(samples, guesses, quality, recovered, cells), near.mean().item(), theirs)
+
+
+def _labels_right(guessed: Tensor, labels: Tensor) -> int:
+    """An amount is right like a number in a table. Under a loss for scores, the guess is one target for each output."""
+    guessed = guessed.argmax(1) if guessed[0].numel() > 1 else guessed.flatten()
+    return int(((guessed - labels).abs() <= (Scoring().tolerance if labels.is_floating_point() else 0.499)).sum())
 
 
 def _pair(closeness: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,14 +8,14 @@ maximum over all attacks, rounds and clients in every shuffle, so trying more of
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedsim.core.seeds import generator
-from fedsim.data.dataset import Client, Rows
+from fedsim.data.dataset import Client, Rows, strata
 from fedsim.scoring.measures import Judge
 
 ALPHA = 0.01
@@ -29,6 +29,8 @@ class Guess:
     rows: Mapping[int, Tensor]
     """The batch: for each client behind the update, row numbers of its training data."""
     inputs: Tensor
+    looks: Mapping[int, int] = field(default_factory=dict)
+    """The seed of each client's augmentation."""
 
 
 def p_values(judge: Judge, guesses: Sequence[Guess], clients: Sequence[Client]) -> Mapping[str, float]:
@@ -37,9 +39,12 @@ def p_values(judge: Judge, guesses: Sequence[Guess], clients: Sequence[Client]) 
     for index in sorted({client for guess in guesses for client in guess.rows}):
         own = [(guess, total) for guess, total in zip(guesses, totals, strict=True) if index in guess.rows]
         used = torch.cat([guess.rows[index] for guess, _ in own]).unique()
-        pool = Rows.join([clients[index].train[used], clients[index].decoys[:MAX_DECOYS]])
-        shuffles = _shuffles(pool.labels, generator(0, "shuffles", index))
+        client, look = clients[index], None
+        pool = Rows.join([client.train[used], client.decoys[:MAX_DECOYS]])
+        shuffles = _shuffles(strata(pool.labels), generator(0, "shuffles", index))
         for guess, total in own:
+            if look != (look := guess.looks.get(index)):
+                pool = Rows.join([client.seen(used, look), client.unseen(MAX_DECOYS, look)])
             batches = shuffles[:, torch.searchsorted(used, guess.rows[index])]
             sums = torch.stack([row[batches].sum(1) for row in _nearness(judge, guess.inputs, pool.inputs)])
             total += sums / sum(map(len, guess.rows.values()))

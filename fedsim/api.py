@@ -1,0 +1,191 @@
+"""fedsim from Python: run an experiment, attack one update, and read what came of it."""
+
+import copy
+import functools
+import html
+import inspect
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+from pydantic import ValidationError
+from torch import Tensor, nn
+
+from fedsim.attacks import Attack, build_attack, run_attack
+from fedsim.config import Experiment, read_document
+from fedsim.core.errors import InputError, explain, suggest
+from fedsim.core.gallery import load_gallery
+from fedsim.core.losses import Loss
+from fedsim.core.observation import Reconstruction
+from fedsim.core.seeds import threads
+from fedsim.core.spaces import Space, describe_inputs
+from fedsim.experiment.captured import observe_update
+from fedsim.experiment.folder import GALLERY, REPORT, load_results
+from fedsim.experiment.run import draw_report, start_run
+from fedsim.experiment.setup import Given
+from fedsim.report.frames import attempts_frame, policies_frame, samples_frame
+from fedsim.report.page import render_gallery, render_guesses
+from fedsim.report.terminal import Screen
+from fedsim.server.archive import load_observation
+
+
+@dataclass(frozen=True)
+class Page:
+    """HTML that a notebook shows, in a frame of its own."""
+
+    html: str
+
+    def _repr_html_(self) -> str:
+        return (
+            f'<iframe sandbox srcdoc="{html.escape(self.html)}" style="width: 100%; height: 32rem; border: 0"></iframe>'
+        )
+
+
+class Run:
+    """A finished run, read from its folder."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder).resolve()
+        self._results = load_results(self.folder)
+        self.recommended: str | None = self._results.recommended
+        self.report = self.folder / REPORT
+
+    def table(self) -> pd.DataFrame:
+        """One row for each policy, by name."""
+        return policies_frame(self._results)
+
+    def attempts(self) -> pd.DataFrame:
+        """One row for each attack on each update."""
+        return attempts_frame(self._results)
+
+    def gallery(self, policy: str | None = None) -> Page:
+        """The most exposed update of one policy, or of each: the originals beside their reconstructions."""
+        if policy is not None and policy not in self._results.policies:
+            raise InputError(f"The run has no policy {policy!r}. {suggest(policy, self._results.policies)}")
+        gallery = {name: pairs for name, pairs in load_gallery(self.folder / GALLERY).items() if policy in (None, name)}
+        return Page(render_gallery(self._results, gallery))
+
+    def __repr__(self) -> str:
+        return self.table().to_string()
+
+    def _repr_html_(self) -> str:
+        return self.table().to_html()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recovered(Reconstruction):
+    """A `Reconstruction` that can show itself."""
+
+    space: Space
+
+    def table(self) -> pd.DataFrame:
+        """One row for each sample, in the user's own columns and units where the observation knows them."""
+        return samples_frame(self, self.space)
+
+    def gallery(self) -> Page:
+        return Page(render_guesses(self, self.space))
+
+    def _repr_html_(self) -> str:
+        return self.gallery()._repr_html_()
+
+
+def run(
+    experiment: str | Path | Mapping[str, Any] | None = None,
+    *,
+    data: Any = None,
+    model: nn.Module | Callable[..., nn.Module] | None = None,
+    loss: Loss | None = None,
+    out: str | Path | None = None,
+    resume: bool = False,
+    jobs: int | None = None,
+    quiet: bool = False,
+) -> Run:
+    """Runs `experiment`: a file, or a dict with the same keys, in which attacks and defenses may be objects.
+
+    `data`, `model` and `loss` take the place of those that it names. None of them is changed.
+    """
+    file = Path(experiment) if isinstance(experiment, str | Path) else None
+    plugins: dict[str, Callable[..., Any]] = {}
+    document = _plain(read_document(file) if file else experiment or {}, plugins)
+    for table, key, value in (("data", "source", data), ("model", "name", model), ("model", "loss", loss)):
+        if value is not None:
+            document[table] = document.get(table, {}) | {key: _name(value)}
+    try:
+        settings = Experiment.model_validate(document)
+    except ValidationError as error:
+        raise InputError(explain(error)) from error
+    factory = functools.partial(copy.deepcopy, model) if isinstance(model, nn.Module) else model
+    screen = Screen(quiet=quiet)
+    folder = start_run(
+        settings,
+        file.parent if file else Path(),
+        Given(data, factory, loss, plugins),
+        screen,
+        title=file.stem if file else "experiment",
+        out=Path(out) if out else None,
+        resume=resume,
+        jobs=jobs,
+    )
+    draw_report(folder)
+    return Run(folder)
+
+
+def attack(
+    target: nn.Module | str | Path,
+    *,
+    gradient: Mapping[str, Tensor] | Sequence[Tensor] | None = None,
+    after: nn.Module | Mapping[str, Tensor] | None = None,
+    input_shape: Sequence[int] | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    schema: str | Path | None = None,
+    batch_size: int | None = None,
+    loss: str | Loss = "cross_entropy",
+    optimizer: Literal["sgd", "adam", "adamw"] | None = None,
+    lr: float | None = None,
+    steps: int | None = None,
+    method: str | Mapping[str, Any] | Attack = "auto",
+) -> Recovered:
+    """Reconstructs the samples behind one update. The arguments are those of ``fedsim attack``.
+
+    `target` is a saved observation, or the model as the client got it. Then give its `gradient`, by name or in the
+    order of its parameters, or the weights `after` training. `method` is an attack object, or is written as in
+    ``adversary.attacks``.
+    """
+    if isinstance(method, str | Mapping):
+        settings = {"name": method} if isinstance(method, str) else dict(method)
+        method = build_attack(settings.pop("name", "auto"), settings)
+    if not isinstance(target, nn.Module):
+        if any(value is not None for value in (gradient, after, input_shape, mean, std, schema, batch_size, lr, steps)):
+            raise InputError("An observation holds all that the attack needs. Give only the method.")
+        seen = load_observation(Path(target))
+    else:
+        space = describe_inputs(input_shape, mean, std, schema)
+        trained = after.state_dict() if isinstance(after, nn.Module) else after
+        training = {"samples": batch_size, "optimizer": optimizer, "lr": lr, "steps": steps}
+        seen = observe_update(target, space, gradient=gradient, after=trained, loss=loss, training=training)
+    with threads(None if isinstance(target, nn.Module) else 1):  # as in its run, so that the result is the same
+        return Recovered(**vars(run_attack(method, seen)), space=seen.space)
+
+
+def _plain(value: Any, plugins: dict[str, Callable[..., Any]]) -> Any:
+    """A copy of the settings as TOML would give them, with a name in place of each attack or defense object."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item, plugins) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, plugins) for item in value]
+    if isinstance(value, Path):
+        return str(value)
+    if not (hasattr(value, "reconstruct") or hasattr(value, "apply")) or isinstance(value, pd.DataFrame | nn.Module):
+        return value
+    names = (_name(value) + (f"#{number}" if number > 1 else "") for number in itertools.count(1))
+    name = next(name for name in names if name not in plugins)
+    plugins[name] = value if isinstance(value, type) else functools.partial(copy.deepcopy, value)
+    return name
+
+
+def _name(value: Any) -> str:
+    return f"python:{(value if inspect.isfunction(value) or inspect.isclass(value) else type(value)).__name__}"

@@ -1,0 +1,72 @@
+"""The losses that fedsim knows by name, and how labels are handed to any loss."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedsim.core.plugins import construct, resolve
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+LOSSES: dict[str, Loss] = {
+    "cross_entropy": F.cross_entropy,
+    "nll": F.nll_loss,
+    "mse": F.mse_loss,
+    "l1": F.l1_loss,
+    "huber": F.huber_loss,
+    "bce": F.binary_cross_entropy_with_logits,
+}
+_ELEMENTWISE = (F.mse_loss, F.l1_loss, F.huber_loss, F.binary_cross_entropy_with_logits)
+
+
+def build_loss(name: str) -> Loss:
+    """A name, or a user's function or class."""
+    found = resolve("loss", name, LOSSES)
+    return recognise(construct(f"loss {name!r}", found, {}) if isinstance(found, type) else found)
+
+
+def recognise(loss: Loss) -> Loss:
+    """The built-in loss that `loss` computes, as ``nn.CrossEntropyLoss()`` does, or else `loss` itself.
+
+    Attacks know the built-in ones better, and an observation can store their names.
+    """
+    if name_of(loss):
+        return loss
+    random = torch.Generator().manual_seed(0)
+    outputs = torch.randn(9, 4, generator=random) * torch.logspace(-1, 1.5, 9)[:, None]
+    classes, values = torch.arange(9) % 4, torch.rand(9, 4, generator=random)
+    for known in LOSSES.values():
+        labels = values if known in _ELEMENTWISE else classes
+        with suppress(Exception):  # it may take other shapes than these
+            parts = (slice(None), slice(0, 2), slice(4, 7))
+            if all(torch.allclose(loss(outputs[p], labels[p]), known(outputs[p], labels[p])) for p in parts):
+                return known
+    return loss
+
+
+def name_of(loss: Loss) -> str | None:
+    return next((name for name, known in LOSSES.items() if known is loss), None)
+
+
+def unknown_loss(outputs: Tensor, targets: Tensor) -> Tensor:
+    """Stands in for a user's loss that is not at hand. Attacks need that only to name the labels."""
+    return F.mse_loss(outputs, targets) if outputs[0].numel() == 1 else F.cross_entropy(outputs, targets)
+
+
+def apply_loss(loss: Loss, outputs: Tensor, labels: Tensor) -> Tensor:
+    """Labels are class numbers. For a model with one output they are floats in its shape, so that none broadcasts."""
+    if outputs.numel() == labels.numel():
+        labels = labels.to(outputs).view_as(outputs)
+    elif loss in _ELEMENTWISE:
+        labels = F.one_hot(labels, outputs.shape[1]).to(outputs)
+    return loss(outputs, labels)
+
+
+def each_loss(loss: Loss, outputs: Tensor, labels: Tensor) -> Tensor:
+    """Each sample's loss, as if it were alone in its batch."""
+    if loss is F.cross_entropy:
+        return F.cross_entropy(outputs, labels, reduction="none")
+    return torch.stack([apply_loss(loss, *pair) for pair in zip(outputs.split(1), labels.split(1), strict=True)])

@@ -1,0 +1,206 @@
+"""Data that is already in Python: what ``file.py:function`` returns, or what a notebook passes."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from fedsim.config import Data
+from fedsim.core.errors import InputError, abridge, suggest, users_code
+from fedsim.core.plugins import construct
+from fedsim.core.seeds import seeded, seeded_libraries
+from fedsim.data.arrays import as_they_are, encode_arrays, pick_samples
+from fedsim.data.dataset import Loaded, Samples
+from fedsim.data.images import Picture, decode
+from fedsim.data.limits import check_size, subsample
+from fedsim.data.sheets import as_text
+from fedsim.data.tables import encode_tables
+
+_TESTS = ("test", "validation", "valid", "val")
+_LABELS = ("label", "labels", "target", "y")
+_INPUTS = ("img", "image", "pixel_values", "x", "input", "inputs", "features")
+
+
+@dataclass
+class Parts:
+    """Data sets, each with the name of its site if it is one."""
+
+    source: list[tuple[str | None, Any]] = field(default_factory=list)
+    test: list[tuple[str | None, Any]] = field(default_factory=list)
+
+    def add(self, value: Any, site: str | None = None, *, test: bool = False) -> "Parts":
+        if isinstance(value, DataLoader):
+            subset = getattr(value.sampler, "indices", None)
+            self.add(
+                value.dataset if subset is None else torch.utils.data.Subset(value.dataset, subset), site, test=test
+            )
+        elif hasattr(value, "load_partition"):  # a FederatedDataset
+            split, partitioner = next(iter(value.partitioners.items()))
+            self.add([value.load_partition(n, split) for n in range(partitioner.num_partitions)], test=test)
+        elif isinstance(value, Mapping) and "train" in value:
+            self.add(value["train"], site, test=test)
+            for name in [name for name in _TESTS if name in value][:1]:
+                self.add(value[name], site, test=True)
+        elif isinstance(value, Mapping):
+            for name, part in value.items():
+                self.add(part, str(name), test=test)
+        elif isinstance(value, tuple) and len(value) == 2 and not _is_pair(value):
+            self.add(value[0], site, test=test).add(value[1], site, test=True)
+        elif isinstance(value, list) and value and site is None and not _is_sample(value[0]):
+            for number, part in enumerate(value):
+                self.add(part, f"client-{number}", test=test)
+        else:
+            (self.test if test else self.source).append((site, value))
+        return self
+
+    @property
+    def sites(self) -> list[str] | None:
+        names = [site for site, _ in (*self.source, *self.test)]
+        return None if names[0] is None else [name or "" for name in names]
+
+
+def call_source(name: str, function: Callable[..., Any], settings: Data, clients: int) -> Any:
+    """A function with a ``partition_id``, as in Flower's tutorial, is called once for each client."""
+    parameters, label = inspect.signature(function).parameters, f"data {name!r}"
+    with seeded(0, "data"), seeded_libraries(0, "data"):
+        if "partition_id" not in parameters or "partition_id" in settings.args:
+            return construct(label, function, settings.args)
+        given = {"num_partitions": clients} if "num_partitions" in parameters else {}
+        return [construct(label, function, given | settings.args | {"partition_id": n}) for n in range(clients)]
+
+
+def load_objects(parts: Parts, settings: Data) -> Loaded:
+    """Tensors are taken as the model takes them. Frames, arrays and pictures are encoded like their files."""
+    with users_code("Cannot read the data"), seeded(0, "data"), seeded_libraries(0, "data"):
+        read = [_read(value, settings) for _, value in (*parts.source, *parts.test)]
+    if len({type(part) for part in read}) > 1:
+        raise InputError("The parts of the data are of different kinds.")
+    if isinstance(read[0], pd.DataFrame):
+        names = [f"{site or 'the table'} (part {n})" for n, (site, _) in enumerate((*parts.source, *parts.test), 1)]
+        label = settings.label or _find_key("label", _LABELS, list(map(str, read[0].columns)))
+        frames = {name: as_text(frame, settings) for name, frame in zip(names, read, strict=True)}
+        return encode_tables(frames, settings.model_copy(update={"label": label}), [])
+    if isinstance(read[0], list):
+        return decode(read, settings.model_copy(update={"limit": None}), [])
+    samples = [Samples(*part) for part in read]
+    return as_they_are(samples, settings) if isinstance(read[0], _Tensors) else encode_arrays(samples, settings)
+
+
+def class_names(parts: Parts, settings: Data) -> list[str] | None:
+    """Of a torchvision or Hugging Face data set, by class number."""
+    value = parts.source[0][1]
+    while isinstance(value, torch.utils.data.Subset):
+        value = value.dataset
+    features = getattr(value, "features", None)
+    labels = [features.get(key) for key in (settings.label, *_LABELS)] if isinstance(features, Mapping) else []
+    for names in (getattr(value, "classes", None), *(getattr(label, "names", None) for label in labels)):
+        if isinstance(names, list) and len(set(map(str, names))) == len(names):
+            return list(map(str, names))
+    return None
+
+
+class _Tensors(tuple[Any, ...]):
+    """The fields of `Samples` whose inputs came as floating-point tensors."""
+
+
+def _read(value: Any, settings: Data) -> Any:
+    if isinstance(value, pd.DataFrame):
+        return value
+    if _is_pair(value) and isinstance(value[0], pd.DataFrame):
+        return value[0].assign(**{settings.label or "label": np.asarray(value[1]).ravel()})
+    if _is_pair(value):
+        return _arrays(value[0], value[1], None, settings)
+    if isinstance(value, str | Tensor | np.ndarray) or not (
+        hasattr(value, "__getitem__") or isinstance(value, Iterable)
+    ):
+        raise InputError(
+            f"The data is a {type(value).__name__}. Expected a Dataset, a DataLoader, a DataFrame, a pair of inputs "
+            "and labels, or a list or dict of them with one for each site."
+        )
+    items = _items(value, settings.limit)
+    if isinstance(items[0], Mapping) and all(np.isscalar(cell) or cell is None for cell in items[0].values()):
+        return pd.DataFrame(items)
+    inputs, labels, sites = zip(*(_fields(item, settings) for item in items), strict=True)
+    if isinstance(inputs[0], Image.Image):
+        rows = enumerate(zip(inputs, labels, sites, strict=True))
+        return [Picture(f"Sample {n}", image, np.asarray(label).item(), site) for n, (image, label, site) in rows]
+    if len(shapes := {tuple(np.shape(sample)) for sample in inputs}) > 1:
+        raise InputError(f"The samples differ in shape: {abridge(sorted(shapes))}. Resize them in the Dataset.")
+    stacked = torch.stack(inputs) if isinstance(inputs[0], Tensor) else np.stack(inputs)
+    return _arrays(stacked, np.stack([np.asarray(y) for y in labels]), np.array(sites) if sites[0] else None, settings)
+
+
+def _arrays(inputs: Any, labels: Any, sites: Any, settings: Data) -> tuple[Any, ...]:
+    x, y = (v.detach().cpu().numpy() if isinstance(v, Tensor) else np.asarray(v) for v in (inputs, labels))
+    fields = vars(pick_samples("The data", [x, y, *([] if sites is None else [sites])], settings)).values()
+    return _Tensors(fields) if isinstance(inputs, Tensor) and inputs.is_floating_point() else tuple(fields)
+
+
+def _items(dataset: Any, limit: int | None) -> list[Any]:
+    """Each is read once, so a random transform is drawn once."""
+    indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    rows = subsample(len(dataset), limit).tolist() if indexed and not isinstance(dataset, IterableDataset) else None
+    items: list[Any] = []
+    for item in islice(dataset, limit) if rows is None else map(dataset.__getitem__, rows):
+        if len(items) % 1000 == 0 and isinstance(item, tuple | list) and isinstance(item[0], Tensor | np.ndarray):
+            check_size(len(rows or items), tuple(item[0].shape))
+        items.append(item)
+    if not items:
+        raise InputError("The data has no samples.")
+    return items
+
+
+def _fields(item: Any, settings: Data) -> tuple[Any, Any, str | None]:
+    """A sample's input, label and site."""
+    if isinstance(item, Mapping):
+        label = _find_key("label", [settings.label] if settings.label else _LABELS, list(item))
+        site = _find_key("site", [settings.site], list(item)) if settings.site else None
+        rest = [key for key in item if key not in (label, site) and not np.isscalar(item[key])]
+        inputs = item[rest[0] if len(rest) == 1 else _find_key("input", _INPUTS, rest)]
+        return inputs, item[label], str(item[site]) if site else None
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        raise InputError(f"A sample must be a pair of input and label, or a dict, and not {type(item).__name__}.")
+    return item[0], item[1], None
+
+
+def _find_key(role: str, names: Iterable[str], keys: list[str]) -> str:
+    names = list(names)
+    if found := [name for name in names if name in keys]:
+        return found[0]
+    advice = "" if role == "input" else f" Set data.{role}."
+    raise InputError(f"The samples have no {role} called {names[0]!r}. {suggest(names[0], keys)}{advice}")
+
+
+def _is_pair(value: Any) -> bool:
+    """Of all inputs and all labels."""
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        return False
+    if isinstance(value[0], pd.DataFrame):
+        return not isinstance(value[1], pd.DataFrame) or value[1].shape[1] == 1
+    return isinstance(value[0], Tensor | np.ndarray) and np.ndim(value[1]) > 0 and len(value[0]) > 1 < len(value[1])
+
+
+def _is_sample(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return "train" not in value
+    single = isinstance(value, tuple | list) and value and isinstance(value[0], Tensor | np.ndarray | Image.Image)
+    return bool(single) and not _is_pair(value)
+
+
+def named_classes(loaded: Loaded, names: list[str] | None) -> tuple[Loaded, list[str] | None]:
+    """Class numbers keep their meaning, on which starting weights depend, even if some class does not occur."""
+    distinct = {label for part in loaded.parts for label in np.unique(part.labels).tolist()}
+    if not all(isinstance(label, str) and label.isdecimal() and len(label) < 4 for label in distinct):
+        return loaded, None
+    count = max(map(int, distinct)) + 1
+    classes = names if names and len(names) >= count else list(map(str, range(count)))
+    parts = [replace(part, labels=np.array(classes)[part.labels.astype(int)]) for part in loaded.parts]
+    return replace(loaded, parts=parts), classes

@@ -1,0 +1,59 @@
+"""Starting weights and frozen layers."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from fedsim.core.errors import InputError, abridge
+from fedsim.core.tensors import Tensors, check_patterns, fault, floating, is_named
+
+_WRAPPERS = ("module.", "_module.", "_orig_mod.")
+"""What DataParallel, Opacus and ``torch.compile`` put before every key."""
+
+
+def load_whole(model: nn.Module, name: object, weights: Tensors, *, but: Sequence[str] = ()) -> None:
+    """Loads a ``state_dict()``, of which only the keys in `but` may be missing."""
+    state = model.state_dict(keep_vars=True)
+    if reason := fault(weights, state):
+        raise InputError(f"{name} cannot be used: {reason}.")
+    given = {id(state[key]) for key in (*weights, *but)}  # safetensors stores a shared tensor under one of its names
+    if missing := [key for key, value in floating(state).items() if id(value) not in given]:
+        raise InputError(f"{name} lacks {abridge(missing)}. It must hold the model's whole state_dict().")
+    model.load_state_dict(weights, strict=False)
+
+
+def unwrapped(weights: Tensors, model: nn.Module) -> Tensors:
+    for prefix in _WRAPPERS:
+        if all(key.startswith(prefix) and key not in model.state_dict() for key in weights):
+            return {key.removeprefix(prefix): value for key, value in weights.items()}
+    return weights
+
+
+def load_start(model: nn.Module, name: str, weights: Tensors) -> list[str]:
+    """As for fine-tuning, the last layer keeps its random weights if the file's is for other classes, or absent."""
+    state, weights = model.state_dict(), unwrapped(weights, model)
+    last = next(reversed(state), "").rpartition(".")[0]
+    head = [key for key in state if key.rpartition(".")[0] == last]
+    if len(head) == len(state) or all(key in weights and weights[key].shape == state[key].shape for key in head):
+        load_whole(model, name, weights)
+        return []
+    load_whole(model, name, {key: value for key, value in weights.items() if key not in head}, but=head)
+    return [f"The last layer, {last!r}, starts from random weights, since those in {name} do not fit it."]
+
+
+def freeze(model: nn.Module, patterns: Sequence[str]) -> list[str]:
+    """A frozen normalisation layer also keeps its running statistics."""
+    if not patterns:
+        return []
+    parameters = dict(model.named_parameters())
+    check_patterns("model.freeze", patterns, parameters)
+    for key, parameter in parameters.items():
+        if any(is_named(key, pattern) for pattern in patterns):
+            parameter.requires_grad = False
+    for key, layer in model.named_modules():
+        if hasattr(layer, "running_mean") and any(is_named(f"{key}.running_mean", pattern) for pattern in patterns):
+            layer.eval()
+    trained = sum(parameter.numel() for parameter in parameters.values() if parameter.requires_grad)
+    return [
+        f"{trained:,} of {sum(p.numel() for p in parameters.values()):,} parameters are trained. The rest are frozen."
+    ]

@@ -1,0 +1,86 @@
+"""Results and reconstructions as tables: data frames, and CSV for spreadsheets."""
+
+import csv
+import io
+from pathlib import Path
+
+import pandas as pd
+
+from fedsim.core.files import write_whole
+from fedsim.core.observation import Reconstruction
+from fedsim.core.results import Results
+from fedsim.core.spaces import Number, Space, TableSpace
+from fedsim.report import words
+
+
+def policies_frame(results: Results) -> pd.DataFrame:
+    rows = {
+        name: {
+            "accuracy": policy.accuracy,
+            "recovered": policy.recovered,
+            "verdict": policy.verdict,
+            "epsilon": policy.epsilon,
+            "stress_recovered": policy.stress.recovered if policy.stress else None,
+            "stress_verdict": policy.stress.verdict if policy.stress else None,
+            "released_verdict": policy.released.verdict if policy.released else None,
+            "meets_goal": policy.meets_goal,
+            "recommended": name == results.recommended,
+            "defenses": words.defenses(policy),
+        }
+        for name, policy in results.policies.items()
+    }
+    numbers = dict.fromkeys(("recovered", "epsilon", "stress_recovered"), float)
+    return pd.DataFrame.from_dict(rows, orient="index").astype(numbers).rename_axis("policy")
+
+
+def attempts_frame(results: Results) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"policy": name, "view": title}
+        | attempt.model_dump(exclude={"score", "notes", "sites"})
+        | (attempt.score.model_dump(exclude={"columns", "decoy_columns"}) if attempt.score else {})
+        for name, policy in results.policies.items()
+        for title, view in policy.views().items()
+        for attempt in view.attempts
+    )
+
+
+def samples_frame(guess: Reconstruction, space: Space) -> pd.DataFrame:
+    header, rows = _cells(guess, space)
+    frame = pd.DataFrame(rows, columns=[name for name, _ in header])
+    for place, (_, number) in enumerate(header):
+        if number:
+            cells = frame.iloc[:, place]
+            frame.isetitem(place, (pd.to_datetime(cells) if number.date else pd.to_numeric(cells)).to_numpy())
+    return frame
+
+
+def save_csv(guess: Reconstruction, space: Space, path: Path) -> None:
+    header, rows = _cells(guess, space)
+    text = io.StringIO()
+    lines = ([cell if number else _inert(cell) for cell, (_, number) in zip(row, header, strict=True)] for row in rows)
+    csv.writer(text).writerows([[_inert(name) for name, _ in header], *lines])
+    write_whole(path, text.getvalue().encode("utf-8-sig"))
+
+
+def _cells(guess: Reconstruction, space: Space) -> tuple[list[tuple[str, Number | None]], list[list[str]]]:
+    """Each column's name, with its description if it holds numbers, and the rows as text. The label comes last."""
+    inputs = guess.inputs.flatten(1)
+    if not isinstance(space, TableSpace):
+        columns = tuple(Number(name=f"x{index}") for index in range(inputs.shape[1]))
+        space = TableSpace(columns=columns, target=space.target)
+    target = space.target or Number(name="label")
+    amounts = isinstance(target, Number) and guess.labels.numel() == len(inputs)
+    header = [(column.name, column if isinstance(column, Number) else None) for column in space.columns]
+    header.append((target.name, target if isinstance(target, Number) and amounts else None))
+    return header, [
+        [*row, label] for row, label in zip(space.decode(inputs), space.name_labels(guess.labels), strict=True)
+    ]
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) and not _is_number(text) else text
+
+
+def _is_number(text: str) -> bool:
+    return text[1:].replace(".", "", 1).isdecimal() and text[0] in "+-"

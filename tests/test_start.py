@@ -1,0 +1,81 @@
+"""``init``, ``run --check`` and ``list``."""
+
+import tomllib
+
+import pytest
+from PIL import Image
+
+from fedsim import attacks, defenses
+from helpers import digits, patients
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def init(fedsim, tmp_path, *args, out="experiment.toml"):
+    outcome = fedsim("init", *args)
+    assert outcome.status == 0, outcome.err
+    assert fedsim("run", out, "--check").status == 0
+    return tomllib.loads((tmp_path / out).read_text())
+
+
+def test_the_written_experiment_runs(fedsim, tmp_path):
+    patients().to_csv("patients.csv", index=False)
+    assert init(fedsim, tmp_path, "patients.csv")["data"] == {"source": "patients.csv", "label": "outcome", "site": "hospital"}
+    brief = ["federation.rounds=3", "adversary={attacks=[{name='auto', steps=10}], rounds=[1], canaries=0, released=false}"]
+    outcome = fedsim("run", "experiment.toml", "--jobs", 1, *(part for change in brief for part in ("--set", change)))
+    assert outcome.status == 0, outcome.err
+    assert "With no defense: 48 of 48 records recovered" in outcome.out
+
+
+def test_check_says_what_was_read_and_writes_nothing(fedsim, tmp_path):
+    patients().to_csv("patients.csv", index=False)
+    fedsim("init", "patients.csv")
+    said = fedsim("run", "experiment.toml", "--check").out
+    expected = ["in 2 classes on 3 clients", "ill, well", "North (", "Dates: admitted", "Numbers: age, bmi, cost"]
+    for text in (*expected, "ward (4)", "Left out the column 'patient_id'", "missing value(s) of 'bmi'", "should take"):
+        assert text in said
+    assert "days" in fedsim("run", "experiment.toml", "--check", "--set", "federation.rounds=10000000").out
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["experiment.toml", "patients.csv"]
+
+
+def test_a_file_without_a_header_loses_no_row(fedsim, tmp_path):
+    patients().to_csv("rows.data", index=False, header=False)
+    data = init(fedsim, tmp_path, "rows.data")["data"]
+    assert (len(data["columns"]), data["label"]) == (8, "column8")
+    assert "190 training samples" in fedsim("run", "experiment.toml", "--check").out
+
+
+def test_odd_names_and_settings_survive_and_paths_follow_the_file(fedsim, tmp_path):
+    label = 'Kosten "€" \\ # {{ x }}'
+    patients().rename(columns={"cost": label}).to_csv("süd [1].csv", index=False, encoding="cp1252")
+    assert "Set data.encoding" in fedsim("init", "süd [1].csv").err
+    (tmp_path / "sub").mkdir()
+    options = ["--label", label, "--set", "data.encoding=cp1252", "--out", "sub/e.toml"]
+    data = init(fedsim, tmp_path, "süd [1].csv", *options, out="sub/e.toml")["data"]
+    assert (data["source"], data["label"], data["task"]) == ("../süd [1].csv", label, "regression")
+
+
+def test_folders_of_sites_and_large_images(fedsim, tmp_path):
+    for index, (image, label) in enumerate(zip(*digits(40), strict=True)):
+        (folder := tmp_path / f"scans/site{index % 2}/class{label % 2}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray((255 * image[0]).byte().numpy()).resize((256, 128)).save(folder / f"{index}.png")
+    written = init(fedsim, tmp_path, "scans")
+    assert (written["data"], written["model"]["name"]) == ({"source": "scans", "site": "folder", "size": [32, 64]}, "lenet")
+
+
+def test_nothing_is_overwritten_or_left_behind(fedsim, tmp_path):
+    patients().to_csv("patients.csv", index=False)
+    assert "Did you mean 'outcome'" in fedsim("init", "patients.csv", "--label", "outcom").err
+    assert not (tmp_path / "experiment.toml").exists()
+    (tmp_path / "experiment.toml").write_text("mine")
+    assert (fedsim("init", "patients.csv").status, (tmp_path / "experiment.toml").read_text()) == (2, "mine")
+
+
+def test_list_shows_every_built_in_with_its_settings(fedsim):
+    said = fedsim("list").out
+    for text in (*attacks.BUILTINS, *defenses.BUILTINS, "dp_sgd", "lenet", "keep (required)", "hidden = [512, 512]"):
+        assert text in said
+    assert "keep" not in fedsim("list", "models").out
