@@ -30,7 +30,7 @@ def is_first_step(change: Tensors) -> bool:
     """Most weights that moved did so by almost the same amount. Unlike signs, not by exactly the same."""
     sizes = max(change.values(), key=lambda value: int(value.count_nonzero())).abs().flatten()
     sizes = sizes[sizes > 0][:200_000] / sizes.max()
-    return len(sizes) > 0 and (sizes > 0.97).double().mean().item() > 0.5 and len(sizes[sizes < 0.9995].unique()) >= 8
+    return len(sizes) > 0 and (sizes > 0.97).double().mean().item() > 0.5 and len(sizes[sizes < 0.9999].unique()) >= 4
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,9 @@ class Undone:
             gap, slack = 1 - value.abs() / lr, blur[key] / lr + ARITHMETIC
             least[key] = EPSILON * (1 / (gap.clamp(min=0) + slack) - 1).clamp(min=0)
             most[key] = EPSILON * (1 / (gap - slack).clamp(min=1e-9) - 1)
-        return cls(least, most, {key: -value.sign() * (value.abs() > blur[key]) for key, value in moved.items()}, bool(decay))
+        return cls(
+            least, most, {key: -value.sign() * (value.abs() > blur[key]) for key, value in moved.items()}, bool(decay)
+        )
 
     def estimate(self) -> Tensors:
         """The harmonic mean of each range."""
@@ -78,10 +80,16 @@ class Undone:
 def undo_adam(protocol: Protocol, change: Tensors, weights: Mapping[str, Tensor]) -> Undone | None:
     """Only where the update is Adam's first step, to the last digits."""
     untouched = {defense["name"] for defense in protocol.defenses or ()} <= {"clip", "withhold"}
-    if protocol.sends != "difference" or protocol.optimizer == "sgd" or protocol.steps not in (None, 1) or not untouched:
+    if (
+        protocol.sends != "difference"
+        or protocol.optimizer == "sgd"
+        or protocol.steps not in (None, 1)
+        or not untouched
+    ):
         return None
     decay = (protocol.lr or 0) * (protocol.weight_decay or 0) if protocol.optimizer == "adamw" else 0.0
-    if not any(value.any() for value in change.values()) or not is_first_step(change):
+    declared = protocol.adaptive and protocol.steps == 1
+    if not any(value.any() for value in change.values()) or not (declared or is_first_step(change)):
         return None
     return Undone.of(change, {key: value.detach() for key, value in weights.items()}, decay)
 
@@ -108,7 +116,9 @@ def _solve(weights: Tensor, weighted: Tensor, factor: Tensor) -> Tensor:
     rank = factor.shape[1]
     upper = torch.triu_indices(rank, rank, device=factor.device)
     normal = weights.new_zeros(len(weights), rank, rank)
-    normal[:, upper[0], upper[1]] = normal[:, upper[1], upper[0]] = weights @ (factor[:, upper[0]] * factor[:, upper[1]])
+    normal[:, upper[0], upper[1]] = normal[:, upper[1], upper[0]] = weights @ (
+        factor[:, upper[0]] * factor[:, upper[1]]
+    )
     normal.diagonal(dim1=1, dim2=2).mul_(1 + 1e-12).add_(1e-300)
     solution: Tensor = torch.linalg.solve_ex(normal, weighted @ factor)[0]
     return solution.nan_to_num(0.0, 0.0, 0.0)

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
@@ -127,8 +126,13 @@ def examine(observation: Observation, device: torch.device) -> Evidence:
         noise=_declared_noise(protocol),
     )
     if undone:
-        evidence.gradient, evidence.scaled = {key: value for key, value in undone.estimate().items() if key in sent}, False
-        evidence.observation = replace(observation, protocol=protocol.model_copy(update={"steps": 1, "optimizer": "adam"}))
+        evidence.gradient, evidence.scaled = (
+            {key: value for key, value in undone.estimate().items() if key in sent},
+            False,
+        )
+        evidence.observation = replace(
+            observation, protocol=protocol.model_copy(update={"steps": 1, "optimizer": "adam"})
+        )
         evidence.notes.append("The update is one step of Adam, from which the gradient was worked back.")
     elif protocol.sends == "difference":
         _to_gradient(evidence)
@@ -181,7 +185,9 @@ def _to_gradient(evidence: Evidence) -> None:
     if adaptive := protocol.adaptive:
         decay *= protocol.optimizer == "adamw"
     evidence.scaled &= known and not adaptive
-    if not (evidence.intervals or adaptive) and protocol.weight_decay != 0 and not evidence.scaled:  # clipping shrinks the decay too
+    if (
+        not (evidence.intervals or adaptive) and protocol.weight_decay != 0 and not evidence.scaled
+    ):  # clipping shrinks the decay too
         decay = _measured_decay(evidence)
     with torch.no_grad():
         drift = {key: decay * parameters[key].double() for key in change}
@@ -286,7 +292,7 @@ def _count_samples(evidence: Evidence) -> int:
         count, how = evidence.intervals.rank(layers, evidence.gradient), "a rough estimate from the surviving entries"
     else:
         # Later layers see a sample anew at every local step, so only the first counts it once.
-        candidates = layers if evidence.one_step else layers[:1]
+        candidates = layers if evidence.one_step and not observation.protocol.adaptive else layers[:1]
         counts = {x: math.ceil((evidence.spectrum(x).rank + is_centred(evidence, x)) / x.rows) for x in candidates}
         layer, count = max(counts.items(), key=lambda item: item[1])
         spectrum = evidence.spectrum(layer)

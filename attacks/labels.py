@@ -1,6 +1,7 @@
 """Recovers labels. Under cross-entropy a sample's output delta is ``(p - y) / B``: its prediction less its label."""
 
 import math
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -173,7 +174,7 @@ def _takes_classes(loss: Loss, outputs: Tensor) -> bool:
     """Tried on a batch that no broadcast can match to the outputs by accident."""
     rows = outputs.shape[1] + 1
     try:
-        with torch.no_grad():
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
             loss(outputs[:1].expand(rows, -1), torch.zeros(rows, dtype=torch.long, device=outputs.device))
     except (RuntimeError, ValueError, IndexError, TypeError):
         return False

@@ -62,7 +62,9 @@ def _spectrum(evidence: Evidence, layer: Layer, *, affine: bool) -> Spectrum:
         spectrum = evidence.spectrum(layer)
     else:
         spectrum = decompose(layer.matrix(evidence.gradient[layer.weight]), evidence.samples * layer.rows)
-    if evidence.intervals or evidence.observation.protocol.adaptive:  # a few coarse levels can have an exact rank of their own
+    if (
+        evidence.intervals or evidence.observation.protocol.adaptive
+    ):  # a few coarse levels can have an exact rank of their own
         return replace(spectrum, clean=False)
     return spectrum.leading(spectrum.rank) if spectrum.clean else spectrum
 

@@ -76,7 +76,9 @@ def test_what_is_past_a_limit_is_refused_within_a_gigabyte(experiment, tmp_path)
         "federation.clients=100001": "less than or equal to 100000",
         "model.args.hidden=[40000, 40000]": "limit of 1,073,741,824 parameters",
     }
-    done = subprocess.run([sys.executable, "-c", CAPPED, experiment, *cases], capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        [sys.executable, "-c", CAPPED, experiment, *cases], capture_output=True, text=True, timeout=300
+    )
     assert done.stdout.split() == ["2"] * len(cases), done.stderr
     for line, message in zip(done.stderr.splitlines(), cases.values(), strict=True):
         assert message in line
@@ -123,5 +125,8 @@ def test_a_stopped_run_keeps_what_it_had_finished(fedsim, run, experiment, tmp_p
     assert (stopped.status, "--resume" in stopped.err) == (1 if trouble == "disk" else 130, True)
     assert [json.loads(path.read_text()) and 1 for path in tmp_path.glob("out/unfinished/*.json")] == [1] * 5
     rows = [line.split() for line in fedsim("report", tmp_path / "out").out.splitlines()]
-    assert [[row[0], *row[2:]] for row in rows if row[:1] in (["none"], ["p"])] == [["none", "2", "100%"], ["p", "0", "–"]]
+    assert [[row[0], *row[2:]] for row in rows if row[:1] in (["none"], ["p"])] == [
+        ["none", "2", "100%"],
+        ["p", "0", "–"],
+    ]
     assert run(policy, options=("--jobs", 1, "--resume")) == run(policy, out="unbroken")

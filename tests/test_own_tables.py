@@ -39,7 +39,9 @@ def clean(tmp_path):
 
 
 def test_each_column_gets_its_type_and_the_identifier_is_left_out(clean):
-    kinds = {c.name: "category" if c.type == "category" else "date" if c.date else "number" for c in clean.space.columns}
+    kinds = {
+        c.name: "category" if c.type == "category" else "date" if c.date else "number" for c in clean.space.columns
+    }
     assert kinds == {"admitted": "date", "age": "number", "bmi": "number", "ward": "category", "cost": "number"}
     assert any("'patient_id'" in note and "identifier" in note for note in clean.notes)
 
@@ -55,7 +57,12 @@ def workbook(frame, path):
     book = openpyxl.Workbook()
     book.active.title = "empty"
     sheet = book.create_sheet("export")
-    for row in (["Admissions, all sites"], [], list(frame.columns), *frame.astype(object).where(frame.notna(), None).values):
+    for row in (
+        ["Admissions, all sites"],
+        [],
+        list(frame.columns),
+        *frame.astype(object).where(frame.notna(), None).values,
+    ):
         sheet.append(list(row))
     book.create_sheet("notes").append(["checked", "twice"])
     book.save(path)
@@ -165,7 +172,8 @@ def test_rare_classes_are_kept_and_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("label", "task", "classes"), [("cost", None, 0), ("age", None, 0), ("age", "classification", 60), ("ward", None, 4)]
+    ("label", "task", "classes"),
+    [("cost", None, 0), ("age", None, 0), ("age", "classification", 60), ("ward", None, 4)],
 )
 def test_amounts_are_told_from_classes(tmp_path, label, task, classes):
     patients().assign(age=np.arange(240) % 60 + 20).to_csv(tmp_path / "t.csv", index=False)

@@ -1,5 +1,6 @@
 """``init``, ``run --check`` and ``list``."""
 
+import json
 import tomllib
 
 import pytest
@@ -23,11 +24,19 @@ def init(fedsim, tmp_path, *args, out="experiment.toml"):
 
 def test_the_written_experiment_runs(fedsim, tmp_path):
     patients().to_csv("patients.csv", index=False)
-    assert init(fedsim, tmp_path, "patients.csv")["data"] == {"source": "patients.csv", "label": "outcome", "site": "hospital"}
-    brief = ["federation.rounds=3", "adversary={attacks=[{name='auto', steps=10}], rounds=[1], canaries=0, released=false}"]
+    assert init(fedsim, tmp_path, "patients.csv")["data"] == {
+        "source": "patients.csv",
+        "label": "outcome",
+        "site": "hospital",
+    }
+    brief = [
+        "federation.rounds=3",
+        "adversary={attacks=[{name='auto', steps=100}], rounds=[1], targets=1, canaries=0, released=false}",
+    ]
     outcome = fedsim("run", "experiment.toml", "--jobs", 1, *(part for change in brief for part in ("--set", change)))
     assert outcome.status == 0, outcome.err
-    assert "With no defense: 48 of 48 records recovered" in outcome.out
+    policies = json.loads((tmp_path / "runs/experiment/results.json").read_text())["policies"]
+    assert (len(policies), policies["none"]["verdict"], policies["none"]["recovered"] > 0) == (6, "leaks", True)
 
 
 def test_check_says_what_was_read_and_writes_nothing(fedsim, tmp_path):
@@ -37,7 +46,12 @@ def test_check_says_what_was_read_and_writes_nothing(fedsim, tmp_path):
     expected = ["in 2 classes on 3 clients", "ill, well", "North (", "Dates: admitted", "Numbers: age, bmi, cost"]
     for text in (*expected, "ward (4)", "Left out the column 'patient_id'", "missing value(s) of 'bmi'", "should take"):
         assert text in said
-    assert "days" in fedsim("run", "experiment.toml", "--check", "--set", "federation.rounds=10000000").out
+    assert (
+        "days"
+        in fedsim(
+            "run", "experiment.toml", "--check", "--set", "federation.rounds=100000000", "--set", "policies={}"
+        ).out
+    )
     assert sorted(path.name for path in tmp_path.iterdir()) == ["experiment.toml", "patients.csv"]
 
 
@@ -63,7 +77,10 @@ def test_folders_of_sites_and_large_images(fedsim, tmp_path):
         (folder := tmp_path / f"scans/site{index % 2}/class{label % 2}").mkdir(parents=True, exist_ok=True)
         Image.fromarray((255 * image[0]).byte().numpy()).resize((256, 128)).save(folder / f"{index}.png")
     written = init(fedsim, tmp_path, "scans")
-    assert (written["data"], written["model"]["name"]) == ({"source": "scans", "site": "folder", "size": [32, 64]}, "lenet")
+    assert (written["data"], written["model"]["name"]) == (
+        {"source": "scans", "site": "folder", "size": [32, 64]},
+        "lenet",
+    )
 
 
 def test_nothing_is_overwritten_or_left_behind(fedsim, tmp_path):

@@ -59,13 +59,15 @@ def read_numbers(cells: "pd.Series[str]", settings: Data) -> Numbers | None:
 
 
 def join_spellings(cells: "pd.Series[str]") -> NDArray[np.str_]:
-    """Join spellings that differ in case, spacing or a trailing ``.0``, under the commonest of them."""
+    """Join spellings that differ in case, spacing, a full stop or a trailing ``.0``, under the commonest of them."""
     codes, distinct = pd.factorize(cells)
     spelling: dict[str, str] = {}
     joined = [""] * len(distinct)
     texts = distinct.tolist()
+    known = set(texts)
     for code in np.argsort(-np.bincount(codes), kind="stable").tolist():
         plain = re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", " ".join(texts[code].split()))
+        plain = plain[:-1] if plain.endswith(".") and plain[:-1] in known and plain != "." else plain
         joined[code] = spelling.setdefault(unicodedata.normalize("NFKC", plain).casefold(), plain or MISSING)
     return np.array(joined, dtype=np.dtypes.StringDType())[codes]
 

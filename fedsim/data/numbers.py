@@ -23,6 +23,10 @@ def parse_numbers(cells: "pd.Series[str]", decimal: str | None) -> NDArray[np.fl
     values, readable = readings[mark], np.isfinite(readings[mark])
     if np.any([np.isfinite(reading) for reading in readings.values()], axis=0).mean() < MOSTLY:
         return None
+    if not readable.all() and (np.sum([np.isfinite(r) for r in readings.values()], axis=0) > 0).all():
+        low, high = np.fmin.reduce(list(readings.values())), np.fmax.reduce(list(readings.values()))
+        if (low == high).all():  # both marks occur, but no cell can be read two ways
+            return np.asarray(low)
     if not readable.all():
         raise odd_one(cells, int(readable.argmin()), "a number")
     for other in readings.values():

@@ -95,7 +95,10 @@ def _text_lines(path: Path, settings: Data) -> Iterator[Line]:
 
 
 def _workbook_lines(path: Path, settings: Data, notes: list[str]) -> Iterator[Line]:
-    """A formula gives the value that the spreadsheet last saved for it. If none was saved, it counts as text."""
+    """A formula gives the value that the spreadsheet last saved for it. If none was saved, it counts as text.
+
+    Unless one is named, the sheet is the one that has the label, and then the one with most cells.
+    """
     import openpyxl  # slow, so only when asked for
     from openpyxl.cell.read_only import EMPTY_CELL
 
@@ -106,7 +109,14 @@ def _workbook_lines(path: Path, settings: Data, notes: list[str]) -> Iterator[Li
             raise InputError(f"{path} has no sheet {settings.sheet!r}. {suggest(settings.sheet, sheets)}")
         for sheet in sheets.values():
             sheet.reset_dimensions()  # some programs state them wrongly
-        used = [name for name, s in sheets.items() if any(map(any, s.iter_rows(max_row=_LOOK_AHEAD, values_only=True)))]
+        tops = {name: [*sheet.iter_rows(max_row=_LOOK_AHEAD, values_only=True)] for name, sheet in sheets.items()}
+        cells_of = {
+            name: [str(c).strip().casefold() for row in top for c in row if c is not None] for name, top in tops.items()
+        }
+        label = (settings.label or "").casefold()
+        used = sorted(
+            filter(cells_of.get, sheets), key=lambda name: (label not in cells_of[name], -len(cells_of[name]))
+        )
         if not settings.sheet and len(used) > 1:
             notes.append(f"{path.name}: read the sheet {used[0]!r}, not {abridge(used[1:])}. data.sheet chooses.")
         name, width = settings.sheet or [*used, *sheets][0], 0

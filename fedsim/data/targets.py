@@ -88,9 +88,7 @@ def encode_labels(target: Column, labels: NDArray[Any], notes: list[str]) -> Ten
         return torch.from_numpy((labels.astype(np.float64) - target.mean) / target.std).float()
     codes, names = pd.factorize(labels.astype(object))
     numbers = {name: number for number, name in enumerate(target.values)}
-    if dotted := [name for name in names if name not in numbers and name.removesuffix(".") in numbers]:
-        notes.append(f"Dropped the full stop from the test labels {abridge(map(repr, dotted))}.")
-    found = torch.tensor([numbers.get(name, numbers.get(name.removesuffix("."), -1)) for name in names])
+    found = torch.tensor([numbers.get(name, -1) for name in names])
     if unseen := abridge(repr(name) for name in sorted(names[found.numpy() < 0])) if (found < 0).any() else None:
         if (count := int((found[codes] < 0).sum())) > MAX_UNSEEN * len(labels):
             raise InputError(
