@@ -41,6 +41,14 @@ def build_attack(
     return attack
 
 
+def try_attack(attack: Attack, observation: Observation) -> Reconstruction | str:
+    """The result, or why there is none."""
+    try:
+        return run_attack(attack, observation)
+    except AttackError as error:
+        return str(error)
+
+
 def run_attack(attack: Attack, observation: Observation) -> Reconstruction:
     """Run `attack` repeatably, on its own copy of the observation. Whatever goes wrong in it is an `AttackError`."""
     try:

@@ -2,11 +2,17 @@
 
 import copy
 import functools
-from collections.abc import Callable
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
+import cloudpickle
 import torch
-from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.clientapp.typing import ClientAppCallable
+from flwr.common.constant import ErrorCode
 from torch import nn
 
 from fedsim.clients.node import Node
@@ -15,23 +21,44 @@ from fedsim.clients.secure import secure_mod
 from fedsim.clients.training import local_update
 from fedsim.config import Federation
 from fedsim.core import wire
+from fedsim.core.errors import blame
 from fedsim.core.losses import Loss
 from fedsim.core.seeds import seeded
-from fedsim.defenses import defend
+from fedsim.defenses import Defense, defend, keeps_state
 from fedsim.defenses.budget import Budget
 
 _SPENT = "dp-sgd"
+_DEFENSES = "defenses"
 
 
-def client_app(model: nn.Module, loss: Loss, settings: Federation, node_of: Callable[[Context], Node]) -> ClientApp:
-    app, scratch = ClientApp(), copy.deepcopy(model)
+def client_app(
+    model: nn.Module, loss: Loss, settings: Federation, node_of: Callable[[Context], Node], *, roaming: bool = False
+) -> ClientApp:
+    """A `roaming` node may get another process for each message, so all that it remembers goes into its context."""
+
+    def guard(message: Message, context: Context, handle: ClientAppCallable) -> Message:
+        try:
+            with _within(settings.timeout):
+                return handle(message, context)
+        except Exception as error:  # in the same words on every runtime
+            return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, blame(error)), reply_to=message)
+
+    app, scratch = ClientApp(mods=[guard]), functools.cache(lambda: copy.deepcopy(model))
     private = functools.cache(lambda: PrivateModel(model, loss))
+
+    @app.query()
+    def introduce(message: Message, context: Context) -> Message:
+        return Message(RecordDict({wire.CONFIG: ConfigRecord({wire.PLACE: node_of(context).place})}), reply_to=message)
+
+    @app.query(wire.START)
+    def give_start(message: Message, context: Context) -> Message:
+        return Message(RecordDict({wire.WEIGHTS: ArrayRecord(model.state_dict())}), reply_to=message)
 
     @app.train(mods=[secure_mod(node_of)])
     def train(message: Message, context: Context) -> Message:
         node = node_of(context)
         server_round = int(str(message.content.config_records[wire.CONFIG][wire.ROUND]))
-        weights = message.content.array_records[wire.WEIGHTS].to_torch_state_dict()
+        weights = wire.unpack(message.content.array_records[wire.WEIGHTS])
         plan = node.batches(settings, server_round)
         batches = (node.examples(rows, server_round) for rows in plan)
         with seeded(node.seed, "training", server_round):
@@ -40,8 +67,9 @@ def client_app(model: nn.Module, loss: Loss, settings: Federation, node_of: Call
                 backward = private().backward(node.budget, node.entropy)
                 update = local_update(private().model, weights, batches, settings, loss, backward)
             else:
-                update = local_update(scratch, weights, batches, settings, loss)
-            update = defend(update, node.defenses)
+                update = local_update(scratch(), weights, batches, settings, loss)
+            with _remembered(node.defenses, context if roaming else None) as defenses:
+                update = defend(update, defenses)
         # No count depends on what the rows hold, or on a Poisson draw.
         samples = node.budget.expected_samples if node.budget else len(torch.cat(plan).unique())
         counts = {wire.HELD: len(node.rows), wire.SAMPLES: samples, wire.STEPS: len(plan)}
@@ -51,13 +79,39 @@ def client_app(model: nn.Module, loss: Loss, settings: Federation, node_of: Call
     return app
 
 
-def spent_steps(context: Context) -> int:
-    """The client's accountant. Its σ and sampling rate never change, so their count is its whole history."""
-    return int(str(context.state.metric_records[_SPENT][wire.STEPS])) if _SPENT in context.state else 0
-
-
 def _spend(budget: Budget, context: Context) -> None:
-    steps = spent_steps(context) + budget.steps
+    """The client's accountant. Its σ and sampling rate never change, so the count of steps is its whole history."""
+    steps = budget.steps + (int(str(context.state[_SPENT][wire.STEPS])) if _SPENT in context.state else 0)
     if steps > budget.steps * budget.rounds:
         raise PermissionError(f"its privacy budget covers {budget.rounds} rounds, and is spent")
     context.state[_SPENT] = MetricRecord({wire.STEPS: steps})
+
+
+@contextmanager
+def _remembered(defenses: Sequence[Defense], context: Context | None) -> Iterator[Sequence[Defense]]:
+    """The defenses as the node's last round left them. A context is the node's own memory: no one else writes to it."""
+    if context is None or not any(map(keeps_state, defenses)):
+        yield defenses
+        return
+    kept = context.state.config_records.get(_DEFENSES)
+    own = cloudpickle.loads(kept[_DEFENSES]) if kept else copy.deepcopy(defenses)
+    yield own
+    context.state[_DEFENSES] = ConfigRecord({_DEFENSES: cloudpickle.dumps(own)})
+
+
+@contextmanager
+def _within(seconds: float) -> Iterator[None]:
+    """Where signals allow it. Elsewhere the server stops waiting, and the client goes on."""
+    if not hasattr(signal, "setitimer") or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def give_up(*_: object) -> None:
+        raise TimeoutError(f"it took more than federation.timeout, {seconds:g} s")
+
+    handler, timer = signal.signal(signal.SIGALRM, give_up), signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+        signal.signal(signal.SIGALRM, handler or signal.SIG_DFL)

@@ -35,6 +35,7 @@ class Node:
     augment: Augment | None = None
     planted: int = 0
     """The last so many rows are canaries, which are never augmented."""
+    place: int = 0
 
     def look(self, server_round: int) -> int:
         """The seed of the round's augmentation. Within a round, a row looks the same in every epoch."""

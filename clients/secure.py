@@ -50,7 +50,8 @@ def _keep(reply: Message, context: Context, masking: Masking) -> Message:
     if not masking.colludes:
         del reply.content[wire.UPDATE]
     exponent = math.frexp(largest or 1e-45)[1] if masking.exponent is None else masking.exponent
-    reply.content[wire.SECURE] = ConfigRecord({wire.KEYS: list(record), wire.EXPONENT: exponent})
+    sizes = [math.prod(array.shape) for array in record.values()]
+    reply.content[wire.SECURE] = ConfigRecord({wire.KEYS: list(record), wire.SIZES: sizes, wire.EXPONENT: exponent})
     return reply
 
 

@@ -18,7 +18,7 @@ from fedsim.defenses.withhold import Withhold
 
 __all__ = [
     "Clip", "Defense", "Defenses", "Factories", "Noise", "Prune", "Quantise", "Withhold", "build_defenses", "defend",
-    "describe", "encoded_size", "find_defenses",
+    "describe", "encoded_size", "find_defenses", "keeps_state",
 ]  # fmt: skip
 
 BUILTINS: dict[str, Any] = {"clip": Clip, "noise": Noise, "prune": Prune, "quantise": Quantise, "withhold": Withhold}
@@ -111,6 +111,11 @@ def defend(update: Tensors, defenses: Sequence[Defense], *, share: float = 1.0) 
             defense = dataclasses.replace(defense, multiplier=defense.multiplier * share)
         update = defense.apply(update)
     return update
+
+
+def keeps_state(defense: Defense) -> bool:
+    """Between rounds. A plugin may."""
+    return defense.error_feedback if isinstance(defense, Prune) else type(defense) not in BUILTINS.values()
 
 
 def describe(defense: Defense) -> dict[str, object]:

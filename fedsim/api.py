@@ -23,12 +23,13 @@ from fedsim.core.observation import Reconstruction
 from fedsim.core.seeds import threads
 from fedsim.core.spaces import Space, describe_inputs
 from fedsim.experiment.captured import observe_update
+from fedsim.experiment.design import Given
 from fedsim.experiment.folder import GALLERY, REPORT, load_results
-from fedsim.experiment.run import draw_report, start_run
-from fedsim.experiment.setup import Given
+from fedsim.experiment.run import Request, draw_report, start_run
 from fedsim.report.frames import attempts_frame, policies_frame, samples_frame
 from fedsim.report.page import render_gallery, render_guesses
 from fedsim.report.terminal import Screen
+from fedsim.runtimes import Runtime
 from fedsim.server.archive import load_observation
 
 
@@ -101,6 +102,9 @@ def run(
     out: str | Path | None = None,
     resume: bool = False,
     jobs: int | None = None,
+    runtime: Literal["local", "ray", "deployment"] = "local",
+    address: str | None = None,
+    root_certificates: str | Path | None = None,
     quiet: bool = False,
 ) -> Run:
     """Runs `experiment`: a file, or a dict with the same keys, in which attacks and defenses may be objects.
@@ -118,17 +122,10 @@ def run(
     except ValidationError as error:
         raise InputError(explain(error)) from error
     factory = functools.partial(copy.deepcopy, model) if isinstance(model, nn.Module) else model
-    screen = Screen(quiet=quiet)
-    folder = start_run(
-        settings,
-        file.parent if file else Path(),
-        Given(data, factory, loss, plugins),
-        screen,
-        title=file.stem if file else "experiment",
-        out=Path(out) if out else None,
-        resume=resume,
-        jobs=jobs,
-    )
+    where = Runtime(runtime, address, Path(root_certificates) if root_certificates else None)
+    base, title = (file.parent, file.stem) if file else (Path(), "experiment")
+    request = Request(settings, base, title, Given(data, factory, loss, plugins), where, jobs)
+    folder = start_run(request, Screen(quiet=quiet), out=Path(out) if out else None, resume=resume)
     draw_report(folder)
     return Run(folder)
 

@@ -13,6 +13,7 @@ import typer
 
 from fedsim.config import load_experiment, override
 from fedsim.core.errors import AttackError, InputError, RunError
+from fedsim.runtimes import Runtime
 
 DEMO = Path(__file__).with_name("demo.toml")
 
@@ -30,8 +31,15 @@ class Kind(StrEnum):
     models = "models"
 
 
-class Runtime(StrEnum):
+class Where(StrEnum):
     local = "local"
+    ray = "ray"
+    deployment = "deployment"
+
+
+class Role(StrEnum):
+    superlink = "superlink"
+    supernode = "supernode"
 
 
 def _option(text: str, **settings: Any) -> Any:
@@ -43,13 +51,23 @@ Settings = Annotated[list[str] | None, typer.Option("--set", help="Change one se
 
 
 Jobs = Annotated[int | None, _option("Trials and attacks to run at a time. Default: one a core.", min=1, metavar="N")]
+On = Annotated[Where, typer.Option("--runtime", help="Where the Flower apps run.")]
+Address = Annotated[str | None, _option("A running Ray cluster or SuperLink. Default: a new one.", metavar="HOST:PORT")]
+File = Annotated[Path, typer.Argument(help="The experiment, in TOML.", show_default=False)]
 Redact = Annotated[bool, typer.Option("--redact", help="Also write report-redacted.html, which shows no sample.")]
 
 
 @app.command()
-def demo(out: Out = None, settings: Settings = None, jobs: Jobs = None, redact: Redact = False) -> None:
+def demo(
+    out: Out = None,
+    settings: Settings = None,
+    jobs: Jobs = None,
+    redact: Redact = False,
+    runtime: On = Where.local,
+    address: Address = None,
+) -> None:
     """Run the bundled experiment on handwritten digits. It needs no network."""
-    run(DEMO, out, settings=settings, jobs=jobs, redact=redact)
+    run(DEMO, out, runtime, address=address, settings=settings, jobs=jobs, redact=redact)
 
 
 @app.command()
@@ -82,27 +100,31 @@ def list_(kind: Annotated[Kind | None, typer.Argument(help="Only these.", show_d
 
 @app.command()
 def run(
-    file: Annotated[Path, typer.Argument(help="The experiment, in TOML.", show_default=False)],
+    file: File,
     out: Out = None,
-    runtime: Annotated[Runtime, typer.Option(help="Where the Flower apps run.")] = Runtime.local,
+    runtime: On = Where.local,
+    address: Address = None,
+    root_certificates: Annotated[Path | None, _option("To reach that SuperLink by TLS.", metavar="FILE")] = None,
     settings: Settings = None,
+    policy: Annotated[list[str] | None, _option("Run only this policy, and the control.", metavar="NAME")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Finish the run in --out, or the latest in runs/.")] = False,
     jobs: Jobs = None,
     redact: Redact = False,
     check: Annotated[bool, typer.Option("--check", help="Say what was read and how long it takes, and stop.")] = False,
 ) -> None:
     """Train under each policy, attack the updates, and write results.json and report.html."""
-    experiment = load_experiment(file, settings or ())
+    experiment = load_experiment(file, settings or ()).only(policy or ())
+    where = Runtime(runtime.value, address, root_certificates)
 
     from fedsim.experiment.folder import load_results
-    from fedsim.experiment.run import check_run, start_run
-    from fedsim.experiment.setup import Given
+    from fedsim.experiment.run import Request, check_run, start_run
     from fedsim.report.terminal import Screen
 
+    request = Request(experiment, file.parent, file.stem, runtime=where, jobs=jobs)
     if check:
-        check_run(experiment, file.parent, Given(), Screen(), jobs)
+        check_run(request, Screen())
         return
-    folder = start_run(experiment, file.parent, Given(), Screen(), title=file.stem, out=out, resume=resume, jobs=jobs)
+    folder = start_run(request, Screen(), out=out, resume=resume)
     report(folder, redact)
     if experiment.goal and not load_results(folder).recommended:
         raise typer.Exit(3)
@@ -199,6 +221,42 @@ def report(
     print(f"Report, which holds private data: {folder / REPORT}")
     if redact:
         print(f"A copy with no samples: {folder / REDACTED}")
+
+
+@app.command(rich_help_panel="A federation on several machines")
+def sites(
+    file: File,
+    out: Annotated[Path, typer.Option(help="Gets one folder for each client.", metavar="DIR")] = Path("sites"),
+    settings: Settings = None,
+) -> None:
+    """Deal the data out: write each client's rows to a folder, for its SuperNode."""
+    experiment = load_experiment(file, settings or ())
+
+    from fedsim.experiment.design import Given
+    from fedsim.experiment.setup import Setup
+    from fedsim.experiment.sites import write_sites
+
+    print(*write_sites(Setup.load(experiment, file.parent, Given()), out), sep="\n")
+
+
+@app.command(
+    rich_help_panel="A federation on several machines",
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+)
+def serve(
+    context: typer.Context,
+    role: Role,
+    site: Annotated[Path | None, _option("For a SuperNode: its folder from `fedsim sites`.", metavar="DIR")] = None,
+) -> None:
+    """Run Flower's SuperLink or a SuperNode, quickly and with no outside calls. Other options go to Flower."""
+    from fedsim.experiment.sites import Site
+    from fedsim.runtimes import daemons
+
+    if (role is Role.supernode) != bool(site):
+        raise InputError("A supernode needs --site, and the superlink must have none.")
+    if site:
+        print(f"Serving the data of {Site.load(site).header.name}.", flush=True)
+    daemons.serve([[f"flower-{role}", *context.args, *(daemons.site_option(site) if site else ())]])
 
 
 def main(args: list[str] | None = None) -> None:

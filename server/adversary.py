@@ -3,9 +3,10 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
+import torch
 from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 from torch import nn
@@ -28,6 +29,8 @@ class Capture:
     nodes: tuple[int, ...]
     """Whose samples are behind it: one client's, or those of a sum."""
     observation: Observation
+    guesses: tuple[bytes, ...] = ()
+    """Where the server has run the attacks itself: what each made of it, packed."""
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -53,62 +56,75 @@ class Adversary:
     def __post_init__(self) -> None:
         self._whole_data: dict[int, list[Observation]] = {}
         self._sent = self.known.model
-        self._replies: dict[int, Message] = {}
+        self._counts: dict[int, dict[str, int]] = {}
+        """What each client said of this round's update, if the round is attacked."""
+        self._luck = {node: derive(self.seed, "targets", place) for place, node in enumerate(self.weights)}
 
     def tap(self, grid: Grid) -> Grid:
-        def exchange(sent: list[Message], send: Send) -> list[Message]:
-            replies = send(sent)
-            if sent and sent[0].metadata.message_type == MessageType.TRAIN:
-                self._record(sent[0], replies)
-            return replies
+        def exchange(sent: list[Message], send: Send) -> Iterable[Message]:
+            if not sent or sent[0].metadata.message_type != MessageType.TRAIN:
+                return send(sent)
+            server_round, self._counts = int(str(sent[0].content.config_records[wire.CONFIG][wire.ROUND])), {}
+            if server_round not in self.rounds:
+                return send(sent)
+            self._sent = self._model(wire.unpack(sent[0].content.array_records[wire.WEIGHTS]))
+            return self._listen(server_round, send(sent))
 
         return Relay(grid, exchange)
 
-    def _record(self, request: Message, replies: list[Message]) -> None:
-        server_round = int(str(request.content.config_records[wire.CONFIG][wire.ROUND]))
-        self._replies = {}
-        if server_round not in self.rounds:
-            return
-        self._sent = self._model(request.content.array_records[wire.WEIGHTS].to_torch_state_dict())
-        self._replies = {reply.metadata.src_node_id: reply for reply in replies if reply.has_content()}
-        if any(wire.MEAN in reply.content for reply in self._replies.values()):
-            self._record_sum(server_round)
-        else:
-            self._record_each(server_round)
+    def _listen(self, server_round: int, replies: Iterable[Message]) -> Iterator[Message]:
+        """Passes each reply on as it comes, and holds only those that may yet be attacked."""
+        held: dict[int, Tensors] = {}
+        mean, state = None, self._sent.state_dict()
+        for reply in replies:
+            node = reply.metadata.src_node_id
+            if reply.has_content() and wire.MEAN in reply.content:
+                mean = mean or read_update(reply)
+                self._note(reply)
+                if wire.UPDATE in reply.content:  # a colluder's
+                    held[node] = wire.unpack(reply.content.array_records[wire.UPDATE])
+            elif reply.has_content() and not fault(update := read_update(reply), state):
+                self._note(reply)
+                if self.only in (None, node):
+                    held[node] = update
+                    held = {best: held[best] for best in sorted(held, key=self._priority)[: self.targets]}
+            yield reply
+        with torch.random.fork_rng(devices=[]):  # the strategy is in mid-round
+            if mean:
+                self._record_sum(server_round, mean, held)
+            else:
+                self._record_each(server_round, held)
 
-    def _record_each(self, server_round: int) -> None:
-        wanted = self.targets
-        for node in sorted(self._replies, key=self._priority):
-            if not wanted or self.only not in (None, node):
-                continue
-            reply = self._replies[node]
-            if fault(update := read_update(reply), self._sent.state_dict()):
-                continue
-            observation = self._observe(update, [node])
-            whole = read_count(reply, wire.SAMPLES) == read_count(reply, wire.HELD)
-            if whole and self.same_inputs and not self.private_noise:
+    def _note(self, reply: Message) -> None:
+        counts = {key: read_count(reply, key) for key in (wire.HELD, wire.SAMPLES, wire.STEPS)}
+        self._counts[reply.metadata.src_node_id] = counts
+
+    def _record_each(self, server_round: int, updates: Mapping[int, Tensors]) -> None:
+        self._whole_data = {node: history for node, history in self._whole_data.items() if node in updates}
+        for node, update in updates.items():
+            observation, counts = self._observe(update, [node]), self._counts[node]
+            if counts[wire.SAMPLES] == counts[wire.HELD] and self.same_inputs and not self.private_noise:
                 history = self._whole_data.setdefault(node, [])  # all its rows, so the same ones every round
                 earlier = tuple(history)
                 history += [observation][: MAX_EARLIER - len(history)]
                 observation = dataclasses.replace(observation, earlier=earlier)
             self.keep(Capture("received", server_round, (node,), observation))
-            wanted -= 1
 
-    def _record_sum(self, server_round: int) -> None:
-        honest = [node for node, reply in sorted(self._replies.items()) if wire.UPDATE not in reply.content]
+    def _record_sum(self, server_round: int, mean: Tensors, colluders: Mapping[int, Tensors]) -> None:
+        honest = [node for node in self._counts if node not in colluders]
         if not honest or self.only not in (None, *honest):
             return
-        whole, rest = (sum(self.weights[node] for node in nodes) for nodes in (self._replies, honest))
-        total = {key: value.double() * whole for key, value in read_update(self._replies[honest[0]]).items()}
-        for node in self._replies.keys() - honest:
-            for key, value in self._replies[node].content.array_records[wire.UPDATE].to_torch_state_dict().items():
+        whole, rest = (sum(self.weights[node] for node in nodes) for nodes in (self._counts, honest))
+        total = {key: value.double() * whole for key, value in mean.items()}
+        for node, own in colluders.items():
+            for key, value in own.items():
                 total[key] -= self.weights[node] * value.double()
         update = {key: (value / rest).float() for key, value in total.items()}
         self.keep(Capture("received", server_round, tuple(honest), self._observe(update, honest)))
 
     def see_release(self, entry: RoundLog, defenses: Sequence[dict[str, Any]]) -> None:
         """Consecutive models give away the step between them: the mean, after the server's `defenses`."""
-        if self._replies and entry.step and self.only in (None, *entry.accepted):
+        if self._counts and entry.step and self.only in (None, *entry.accepted):
             observation = self._observe(entry.step, entry.accepted, defenses)
             self.keep(Capture("released", entry.round, tuple(entry.accepted), observation))
 
@@ -122,13 +138,12 @@ class Adversary:
             else defense
             for defense in self.known.protocol.defenses or ()
         ]
-        replies = [self._replies[node] for node in nodes]
-        samples: int | None = sum(read_count(reply, wire.SAMPLES) for reply in replies)
+        samples: int | None = sum(self._counts[node][wire.SAMPLES] for node in nodes)
         if self.private_noise:
             noise = math.hypot(*(share * self.private_noise[n] for share, n in zip(shares, nodes, strict=True)))
             defenses = [{"name": "dp_sgd"}, {"name": "noise", "multiplier": noise, "scale": 1.0}, *defenses]
             samples = samples if noise else None  # only the expected number is known, and the rank tells better
-        steps = max(read_count(reply, wire.STEPS) for reply in replies)
+        steps = max(self._counts[node][wire.STEPS] for node in nodes)
         changes = {"samples": samples, "steps": steps, "defenses": (*defenses, *later)}
         protocol = self.known.protocol.model_copy(update=changes)
         return dataclasses.replace(self.known, model=self._sent, update=update, protocol=protocol)
@@ -139,4 +154,4 @@ class Adversary:
         return model
 
     def _priority(self, node: int) -> tuple[int, int]:
-        return read_count(self._replies[node], wire.SAMPLES), derive(self.seed, "targets", node)
+        return self._counts[node][wire.SAMPLES], self._luck[node]

@@ -9,7 +9,6 @@ from typing import Literal
 
 import safetensors
 import safetensors.torch
-import torch
 from pydantic import BaseModel, Field
 from torch import nn
 
@@ -18,7 +17,7 @@ from fedsim.core.files import check_format, write_whole
 from fedsim.core.losses import LOSSES, name_of, unknown_loss
 from fedsim.core.observation import Observation, Protocol
 from fedsim.core.spaces import Space
-from fedsim.core.tensors import Tensors, fault
+from fedsim.core.tensors import Tensors, fault, separate
 from fedsim.models.graph import Graph, GraphModel, capture
 
 _KEY = "fedsim.observation"
@@ -37,14 +36,15 @@ class _Header(BaseModel):
 
 
 class Archive:
-    """Saves observations of one architecture, which is captured once."""
+    """Saves observations of one architecture, which is captured once. Without a `model` none is stored."""
 
-    def __init__(self, model: nn.Module, shape: tuple[int, ...]) -> None:
+    def __init__(self, model: nn.Module | None, shape: tuple[int, ...]) -> None:
         self._graph: Graph | None = None
         self._constants: Tensors = {}
         self.no_graph: str | None = None
         try:
-            self._graph, self._constants = capture(model, shape)
+            if model is not None:
+                self._graph, self._constants = capture(model, shape)
         except Exception as error:  # the run goes on; a replay then needs --model
             self.no_graph = blame(error)
 
@@ -61,8 +61,7 @@ class Archive:
         header = _Header(
             space=observation.space, protocols=protocols, loss=loss, graph=self._graph, no_graph=self.no_graph
         )
-        separate = {key: value.clone(memory_format=torch.contiguous_format) for key, value in tensors.items()}
-        write_whole(path, safetensors.torch.save(separate, metadata={_KEY: header.model_dump_json()}))
+        write_whole(path, safetensors.torch.save(separate(tensors), metadata={_KEY: header.model_dump_json()}))
 
 
 def load_observation(path: Path, build: Callable[[Space, Tensors], nn.Module] | None = None) -> Observation:

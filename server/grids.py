@@ -1,23 +1,31 @@
-"""A Flower `Grid` round another, so that what is built on it works under any strategy."""
+"""Flower `Grid`s round another, so that what is built on them works under any strategy."""
 
-from collections.abc import Callable, Iterable
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
-from flwr.app import Message, RecordDict
+from flwr.app import Error, Message, RecordDict
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
-Send = Callable[[list[Message]], list[Message]]
+Send = Callable[[list[Message]], Iterable[Message]]
+
+POLL_SECONDS = 0.05
+MAX_SILENCES = 2
+"""Messages in a row that a node may leave unanswered. After that it is not waited for again."""
 
 
 class Relay(Grid):
     """Passes everything on, but lets `exchange` carry out each exchange with the real grid's `Send`."""
 
-    def __init__(self, grid: Grid, exchange: Callable[[list[Message], Send], list[Message]]) -> None:
+    def __init__(self, grid: Grid, exchange: Callable[[list[Message], Send], Iterable[Message]]) -> None:
         self._grid, self._exchange = grid, exchange
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
-        return self._exchange(list(messages), lambda sent: list(self._grid.send_and_receive(sent, timeout=timeout)))
+        return self._exchange(list(messages), lambda sent: self._grid.send_and_receive(sent, timeout=timeout))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._grid, name)
@@ -42,3 +50,44 @@ class Relay(Grid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         return self._grid.pull_messages(message_ids)
+
+
+class Orderly(Relay):
+    """Gives exactly one reply for each message, in the order of the messages, and only as they are asked for.
+
+    So at most `at_once` replies are in memory. Once nothing has come for `patience` seconds, the rest are errors.
+    """
+
+    def __init__(self, grid: Grid, at_once: int, patience: float, absent: Mapping[int, str]) -> None:
+        super().__init__(grid, lambda sent, _: self._replies(iter(sent)))
+        self._at_once, self._patience, self._gone, self._silences = at_once, patience, dict(absent), Counter[int]()
+
+    def _replies(self, messages: Iterator[Message]) -> Iterator[Message]:
+        while chunk := list(islice(messages, self._at_once)):
+            answers = self._answers([message for message in chunk if message.metadata.dst_node_id not in self._gone])
+            for message in chunk:
+                node = message.metadata.dst_node_id
+                reply = answers.pop(node, None)
+                if reply is not None and reply.has_content():
+                    self._silences.pop(node, None)
+                    yield reply
+                    continue
+                if reply is None or reply.metadata.src_node_id != node:  # the SuperLink may answer in its place
+                    self._silences[node] += 1
+                reason = self._gone.get(node) or ("it did not answer in time" if reply is None else reply.error.reason)
+                if self._silences[node] >= MAX_SILENCES:
+                    self._gone.setdefault(node, "it had stopped answering")
+                yield Message(Error(ErrorCode.UNKNOWN, reason), reply_to=message)
+
+    def _answers(self, sent: list[Message]) -> dict[int, Message]:
+        """By node. A message that the grid does not take is never answered."""
+        taken = set(self._grid.push_messages(sent)) if sent else set()
+        waiting = {m.metadata.message_id: m.metadata.dst_node_id for m in sent if m.metadata.message_id in taken}
+        answers, heard = dict[int, Message](), time.monotonic()
+        while waiting and time.monotonic() < heard + self._patience:
+            for reply in self._grid.pull_messages(list(waiting)):
+                if (node := waiting.pop(reply.metadata.reply_to_message_id, None)) is not None:
+                    answers[node], heard = reply, time.monotonic()
+            if waiting:
+                time.sleep(POLL_SECONDS)
+        return answers

@@ -77,7 +77,7 @@ class _Recorder(Relay):
         *,
         whole_weights: bool,
     ) -> None:
-        super().__init__(grid, lambda sent, send: self._heard(send(self._note(sent))))
+        super().__init__(grid, lambda sent, send: self._heard(list(send(self._note(sent)))))
         self._known, self._archive, self._folder, self._whole_weights = known, archive, folder, whole_weights
         self._rounds, self._clients = rounds, clients
         self._round, self._room = 0, 0
@@ -141,7 +141,7 @@ class _Recorder(Relay):
         """The first record that fits the model. A bare list of arrays is in the order of its state or parameters."""
         state, reason = self._known.model.state_dict(), "the message holds no arrays"
         for arrays in message.content.array_records.values():
-            tensors = {key: torch.from_numpy(array.numpy()) for key, array in arrays.items()}
+            tensors = wire.unpack(arrays)
             if list(tensors) == list(map(str, range(len(tensors)))):
                 keys = state if len(tensors) == len(state) else dict(self._known.model.named_parameters())
                 tensors = dict(zip(keys, tensors.values(), strict=False))

@@ -4,6 +4,7 @@ Clients first train and declare how large their entries are. So the range is kno
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -80,7 +81,7 @@ class SecureSum:
 
     def wrap(self, grid: Grid, context: Context) -> Grid:
         def exchange(sent: list[Message], send: Send) -> list[Message]:
-            replies = send(sent)
+            replies = list(send(sent))
             if not sent or sent[0].metadata.message_type != MessageType.TRAIN:
                 return replies
             asked = {message.metadata.dst_node_id: message for message in sent}
@@ -94,11 +95,15 @@ class SecureSum:
 
     def _sum(self, grid: Grid, context: Context, group: str, ready: Mapping[int, Message]) -> dict[int, str]:
         """Adds the mean to the replies of the survivors, and says why each of the others is none."""
-        declared = {node: reply.content.config_records[wire.SECURE] for node, reply in sorted(ready.items())}
-        layouts = [tuple(cast(list[str], record[wire.KEYS])) for record in declared.values()]
-        keys = max(layouts, key=layouts.count, default=())
-        odd = (node for node, layout in zip(declared, layouts, strict=True) if layout != keys)
-        reasons = dict.fromkeys(odd, "it sent other layers than the rest")
+        declared = {node: reply.content.config_records[wire.SECURE] for node, reply in ready.items()}
+        layouts = {node: tuple(cast(list[str], record[wire.KEYS])) for node, record in declared.items()}
+        reasons = {}
+        for node, layout in layouts.items():
+            if declared[node][wire.SIZES] != [self.state[key].numel() if key in self.state else -1 for key in layout]:
+                reasons[node] = "its update does not have the model's shapes"
+        counts = Counter(layout for node, layout in layouts.items() if node not in reasons)
+        keys = max(counts, key=counts.__getitem__, default=())
+        reasons = {n: "it sent other layers than the rest" for n, own in layouts.items() if own != keys} | reasons
         while len(nodes := [node for node in declared if node not in reasons]) >= self.sharing.threshold:
             reach = max(math.ldexp(self.weights[node], int(str(declared[node][wire.EXPONENT]))) for node in nodes)
             attempt = _Attempt({node: self.weights[node] / reach for node in nodes})
@@ -106,7 +111,7 @@ class SecureSum:
                 attempt.run(grid, context, group, self.sharing)
             reasons |= attempt.lost
             if attempt.mean is not None:
-                survivors = [node for node in nodes if node in attempt.masked]
+                survivors = dict.fromkeys(node for node in nodes if node in attempt.masked)
                 self._deliver(attempt, keys, reach, {node: ready[node] for node in survivors})
                 return {node: why for node, why in reasons.items() if node not in survivors}
             if not attempt.lost or attempt.collected:  # once masked updates are in, a second sum would expose some
@@ -159,7 +164,7 @@ class _Attempt:
             return
 
     def _watch(self, sent: list[Message], send: Send) -> list[Message]:
-        replies = send(sent)
+        replies = list(send(sent))
         answers = {reply.metadata.src_node_id: reply for reply in replies}
         for node in (message.metadata.dst_node_id for message in sent):
             if node not in answers or answers[node].has_error():

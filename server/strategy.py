@@ -1,4 +1,4 @@
-"""FedSGD and FedAvg as one Flower strategy. One seed gives one model, whatever the order of the replies."""
+"""FedSGD and FedAvg as one Flower strategy. It adds the replies up as they come, and holds none."""
 
 import copy
 import random
@@ -23,7 +23,7 @@ from fedsim.server.secure import BYTES, COST, ROUNDING, is_dropout
 @dataclass(frozen=True)
 class RoundLog:
     round: int
-    model: nn.Module
+    model: nn.Module | None
     """The released model. It changes in the next round."""
     accepted: list[int]
     refused: dict[int, str]
@@ -38,7 +38,7 @@ class RoundLog:
 
 
 class Averaging(Strategy):
-    """`weights` are agreed before training, from each client's number of rows."""
+    """`weights` are agreed before training, from each client's number of rows. Their order is that of the sum."""
 
     def __init__(
         self,
@@ -52,34 +52,36 @@ class Averaging(Strategy):
     ) -> None:
         self.model, self.settings, self.defenses = copy.deepcopy(model), settings, defenses
         self.weights, self.seed, self.log = weights, seed, log
+        self._heaviest, self._whole = max(weights.values()), sum(weights.values())
         self.optimizer = make_optimizer(self.model, **settings.optimizing())
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        nodes = sorted(grid.get_node_ids())
+        nodes = list(self.weights)
         count = self.settings.asked(len(nodes))
-        chosen = random.Random(derive(self.seed, "sampling", server_round)).sample(nodes, count)
+        chosen = random.Random(derive(self.seed, "sampling", server_round)).sample(range(len(nodes)), count)
         content = RecordDict({wire.WEIGHTS: arrays, wire.CONFIG: ConfigRecord({wire.ROUND: server_round})})
-        return [Message(content, node, MessageType.TRAIN, group_id=str(server_round)) for node in sorted(chosen)]
+        return [
+            Message(content, nodes[place], MessageType.TRAIN, group_id=str(server_round)) for place in sorted(chosen)
+        ]
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        ordered = sorted(replies, key=lambda reply: reply.metadata.src_node_id)
-        reasons = [str(reply.error.reason) for reply in ordered if reply.has_error()]
-        if reasons and len(reasons) == len(ordered) and not any(map(is_dropout, reasons)):
-            raise RunError(f"Every client failed in round {server_round}: {reasons[0]}")
         state = self.model.state_dict()
         total: Tensors = {}
         sizes: dict[int, int] = {}
         refused: dict[int, str] = {}
-        rounding = None
+        rounding, errors = None, list[str]()
         with seeded(self.seed, "defenses", server_round):
-            for reply in ordered:
+            for reply in replies:
                 node = reply.metadata.src_node_id
-                update = {} if reply.has_error() else read_update(reply)
-                if reason := (f"it failed: {reply.error.reason}" if reply.has_error() else fault(update, state)):
+                if reply.has_error():
+                    errors.append(str(reply.error.reason))
+                    refused[node] = f"it failed: {errors[-1]}" if not errors[-1].startswith("it ") else errors[-1]
+                    continue
+                if reason := fault(update := read_update(reply), state):
                     refused[node] = reason
                     continue
                 if secure := reply.content.metric_records.get(COST):
@@ -89,8 +91,15 @@ class Averaging(Strategy):
                 weight = self.weights[node]
                 for key, value in defend(update, self.defenses.server_each).items():
                     total[key] = total[key].add_(value, alpha=weight) if key in total else value * weight
+            if errors and not sizes and len(errors) == len(refused) and not any(map(is_dropout, errors)):
+                raise RunError(f"Every client failed in round {server_round}: {errors[0]}")
+            if len(sizes) < (least := self.settings.min_clients or 0):
+                raise RunError(
+                    f"Only {len(sizes)} client(s) were left in round {server_round}, and federation.min_clients is "
+                    f"{least}. Of the first that was not: {next(iter(refused.values()))}."
+                )
             whole = self._denominator(sizes)
-            share = max(self.weights.values()) / whole
+            share = self._heaviest / whole
             step = defend({key: value / whole for key, value in total.items()}, self.defenses.server_mean, share=share)
         self._step(step)
         sent = round(sum(sizes.values()) / max(1, len(sizes)))
@@ -100,7 +109,7 @@ class Averaging(Strategy):
     def _denominator(self, accepted: Collection[int]) -> float:
         """Under central noise it is fixed. If it followed who took part, one client would move every other's term."""
         if self.defenses.central or not accepted:
-            return sum(self.weights.values()) * self.settings.asked(len(self.weights)) / len(self.weights)
+            return self._whole * self.settings.asked(len(self.weights)) / len(self.weights)
         return sum(self.weights[node] for node in accepted)
 
     def _step(self, mean: Tensors) -> None:
@@ -130,10 +139,13 @@ class Averaging(Strategy):
 
 
 def read_update(reply: Message) -> Tensors:
-    """Under secure aggregation, the mean that stands in for it."""
-    return dict(
-        reply.content.array_records[wire.MEAN if wire.MEAN in reply.content else wire.UPDATE].to_torch_state_dict()
-    )
+    """Under secure aggregation, the mean that stands in for it. Nothing, if the reply is not one of fedsim's."""
+    records = reply.content.array_records
+    counted = {wire.HELD, wire.SAMPLES, wire.STEPS} <= set(reply.content.metric_records.get(wire.METRICS, ()))
+    try:
+        return wire.unpack(records[wire.MEAN if wire.MEAN in records else wire.UPDATE]) if counted else {}
+    except (KeyError, TypeError, ValueError):
+        return {}
 
 
 def read_count(reply: Message, key: str) -> int:

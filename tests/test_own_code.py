@@ -157,7 +157,7 @@ def test_starting_weights_and_frozen_layers(setup, tmp_path):
     start = setup(net, "model.args.outputs=1000", "seed=5").model().state_dict()
     save_file({f"module.{key}": value for key, value in start.items()}, tmp_path / "start.safetensors")
     made = setup(net, "model.weights=start.safetensors", "model.freeze=['body']")
-    assert "The last layer, 'head', starts from random weights" in made.build()[1][0]
+    assert "The last layer, 'head', starts from random weights" in made.start()[1][0]
     trained = federate(made)
     for key, value in trained.model.state_dict().items():
         assert (
@@ -175,7 +175,7 @@ def test_local_training_equals_a_plain_loop_with_the_users_loss(setup, name):
     made = setup(settings, "model.loss=models.py:focal")
     trained, model = federate(made), copy.deepcopy(made.model())
     optimizer = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[name](model.parameters(), weight_decay=0.1)
-    (node,) = trained.cohort.nodes.values()
+    (node,) = trained.cohort.nodes
     for rows in node.batches(made.experiment.federation, 1):
         optimizer.zero_grad()
         losses = F.cross_entropy(model(node.rows.inputs[rows]), node.rows.labels[rows], reduction="none")

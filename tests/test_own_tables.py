@@ -91,7 +91,7 @@ def test_every_form_of_file_gives_the_same_data(tmp_path, clean, name, save):
 def test_a_workbook_says_which_sheet_was_read(tmp_path):
     workbook(patients(), tmp_path / "t.xlsx")
     assert any("read the sheet 'export', not notes" in note for note in load(tmp_path, "t.xlsx").notes)
-    with pytest.raises(InputError, match="no sheet 'exprot'. Did you mean 'export'"):
+    with pytest.raises(InputError, match=r"no sheet 'exprot'\. Did you mean 'export'"):
         load(tmp_path, "t.xlsx", sheet="exprot")
 
 

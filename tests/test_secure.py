@@ -125,7 +125,7 @@ def test_the_adversary_gets_the_sum_less_the_colluders(setup, colluders):
     made = setup("adversary.targets=3", f"policies.p.secure_aggregation={{colluders={colluders}}}")
     each = {capture.nodes[0]: capture.observation.update["1.weight"] for capture in federate(made).captures}
     (capture,) = federate(made, "p").captures
-    assert capture.nodes == tuple(map(node_of, range(colluders, 3)))
+    assert capture.nodes == tuple(range(colluders, 3))
     assert capture.observation.protocol.samples == 4 * (3 - colluders)
     expected = torch.stack([each[node] for node in capture.nodes]).mean(0)
     torch.testing.assert_close(capture.observation.update["1.weight"], expected, atol=1e-6, rtol=1e-4)

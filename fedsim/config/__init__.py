@@ -18,12 +18,12 @@ from pydantic import (
 from fedsim.config.base import Component, Named, Table
 from fedsim.config.federation import MAX_CLIENTS, Federation
 from fedsim.config.policy import DpSgd, Policy, SecureAggregation, expand
-from fedsim.core.errors import InputError, explain, reading
+from fedsim.core.errors import InputError, explain, reading, suggest
 from fedsim.core.files import GIB, check_bytes
 
 __all__ = [
     "CONTROL", "MAX_CLIENTS", "Augmentation", "Component", "Data", "DpSgd", "Experiment", "Federation", "Goal", "Model",
-    "Policy", "Scoring", "SecureAggregation", "load_experiment", "override", "read_document",
+    "Policy", "Scoring", "SecureAggregation", "load_experiment", "override", "read_document", "restore_experiment",
 ]  # fmt: skip
 
 CONTROL = "none"
@@ -149,6 +149,17 @@ class Experiment(Table):
                 raise ValueError(f"policies.{name}.federation: {explain(error)}") from error
         return self
 
+    def only(self, names: Sequence[str]) -> Self:
+        """With just these policies beside the control. A name stands for all its listed values."""
+        plain = {name: name.partition(" (")[0] for name in self.policies}
+        for name in names:
+            if name not in (*plain, *plain.values()):
+                raise InputError(
+                    f"The experiment has no policy {name!r}. {suggest(name, dict.fromkeys(plain.values()))}"
+                )
+        kept = {name: p for name, p in self.policies.items() if {name, plain[name]} & {CONTROL, *names}}
+        return self.model_copy(update={"policies": kept}) if names else self
+
     def attacked_rounds(self, last: int) -> list[int]:
         return sorted({last if entry == "last" else min(int(entry), last) for entry in self.adversary.rounds})
 
@@ -156,6 +167,12 @@ class Experiment(Table):
 def load_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
     with reading(path, "an experiment in TOML"):
         return Experiment.model_validate(override(read_document(path), overrides))
+
+
+def restore_experiment(dumped: dict[str, Any]) -> Experiment:
+    """From its own dump, in which lists of values have been made into policies already."""
+    policies = {name: Policy.model_validate(policy) for name, policy in dumped["policies"].items()}
+    return Experiment.model_validate(dumped | {"policies": {}}).model_copy(update={"policies": policies})
 
 
 def read_document(path: Path) -> dict[str, Any]:

@@ -15,6 +15,8 @@ class Federation(Table):
     partition: Literal["iid", "dirichlet", "site"] | None = None
     alpha: PositiveFloat = 0.5
     fraction: float = Field(default=1.0, gt=0, le=1)
+    min_clients: PositiveInt | None = None
+    timeout: float = Field(default=3600.0, gt=0, le=40_000)
     rounds: PositiveInt = 20
     algorithm: Literal["fedavg", "fedsgd"] = "fedavg"
     batch_size: PositiveInt = 32

@@ -1,12 +1,13 @@
 """Turns a name, ``file.py:Name`` or ``package.module:Name`` into an object."""
 
+import ast
 import hashlib
 import importlib
 import importlib.util
 import inspect
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -79,14 +80,38 @@ def imported_files() -> dict[str, Path]:
     return {name: Path(str(module.__file__)) for name, module in modules.items()}
 
 
+def with_imports(files: Iterable[Path]) -> set[Path]:
+    """The `files`, and the neighbours that they import, however indirectly."""
+    found, waiting = set[Path](), [(file.resolve(), _roots(file.resolve())) for file in files]
+    while waiting:
+        file, roots = waiting.pop()
+        if file not in found:
+            found.add(file)
+            for node in ast.walk(ast.parse(file.read_bytes())):
+                names = [alias.name for alias in node.names] if isinstance(node, ast.Import | ast.ImportFrom) else []
+                starts = roots
+                if isinstance(node, ast.ImportFrom):
+                    names = [f"{node.module or ''}.{name}" for name in names]
+                    starts = {file.parents[node.level - 1]} if node.level else roots
+                parts = [name.strip(".").split(".") for name in names]
+                stems = (start.joinpath(*p[: n + 1]) for start in starts for p in parts for n in range(len(p)))
+                paths = (path for stem in stems for path in (stem.with_name(f"{stem.name}.py"), stem / "__init__.py"))
+                waiting += [(path, roots) for path in paths if path.is_file()]
+    return found
+
+
+def _roots(path: Path) -> set[Path]:
+    """Where a user's file finds its neighbours, and its own package."""
+    return {path.parent, next(folder for folder in path.parents if not (folder / "__init__.py").exists())}
+
+
 def import_as(name: str, path: Path) -> ModuleType:
     """Import under a name of its own, so that a user's ``server.py`` shadows nothing."""
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader  # noqa: PT018 - true of every .py path
         sys.modules[name] = importlib.util.module_from_spec(spec)
-        root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
-        sys.path += {str(path.parent), str(root)}.difference(sys.path)  # for its neighbours, and its package
+        sys.path += sorted(set(map(str, _roots(path))).difference(sys.path))
         try:
             exec(compile(path.read_bytes(), path, "exec"), vars(sys.modules[name]))  # never from a stale .pyc
         except BaseException:

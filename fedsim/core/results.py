@@ -115,6 +115,8 @@ class PolicyResult(View):
     bytes_sent: int | None = None
     site_accuracy: dict[str, float]
     rounds: list[Round]
+    model_sha256: str | None = None
+    """Of the final weights in the first repeat."""
     released: View | None = None
     stress: View | None = None
     confirmation: View | None = None
@@ -170,3 +172,4 @@ class Results(BaseModel):
     experiment: dict[str, Any]
     stress_test: StressTest | None = None
     model_changes: list[str] = []
+    runtime: str = "local"

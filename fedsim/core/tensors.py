@@ -1,5 +1,6 @@
 """Named tensors: weights and updates, keyed as in ``state_dict()``."""
 
+import hashlib
 import math
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -21,9 +22,22 @@ def floating(tensors: Mapping[str, torch.Tensor]) -> Tensors:
     return {key: value for key, value in tensors.items() if value.is_floating_point()}
 
 
+def separate(tensors: Mapping[str, torch.Tensor]) -> Tensors:
+    """Copies that share no memory, as safetensors needs."""
+    return {key: value.clone(memory_format=torch.contiguous_format) for key, value in tensors.items()}
+
+
 def norm(tensors: Mapping[str, torch.Tensor]) -> float:
     """The L2 norm of all floating-point entries, as one vector."""
     return math.hypot(*(torch.linalg.vector_norm(t, dtype=torch.float64).item() for t in floating(tensors).values()))
+
+
+def digest(tensors: Iterable[torch.Tensor]) -> str:
+    """SHA-256 of their bytes."""
+    total = hashlib.sha256()
+    for tensor in tensors:
+        total.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
+    return total.hexdigest()
 
 
 def fault(tensors: Mapping[str, torch.Tensor], state: Mapping[str, torch.Tensor]) -> str | None:

@@ -1,4 +1,11 @@
-"""The names of the records in fedsim's Flower messages."""
+"""The names of the records in fedsim's Flower messages, and how tensors are read from them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from fedsim.core.tensors import Tensors
 
 WEIGHTS = "arrays"
 CONFIG = "config"
@@ -9,6 +16,11 @@ SECURE = "secure"
 MEAN = "mean"
 """Under secure aggregation: the weighted mean of the survivors' updates, which stands in for each of them."""
 
+PLACE = "place"
+"""Which of the federation's clients a node is, from 0."""
+START = "start"
+"""The query for the initial weights."""
+
 ROUND = "server-round"
 HELD = "num-examples"
 """How many rows the client trains on in all."""
@@ -17,8 +29,14 @@ SAMPLES = "samples"
 STEPS = "steps"
 
 KEYS = "keys"
+SIZES = "sizes"
 EXPONENT = "exponent"
 """Of a power of two that no entry of the update exceeds."""
 FACTOR = "factor"
 """What a client multiplies its update by before masking: its weight, over the range."""
 DROPPED = "it dropped out"
+
+
+def unpack(record: Mapping[str, Any]) -> Tensors:
+    """Of an ``ArrayRecord``."""
+    return {key: torch.from_numpy(array.numpy()) for key, array in record.items()}

@@ -11,13 +11,15 @@ from fedsim.attacks.base import NOMINAL_SECONDS
 from fedsim.core.losses import apply_loss
 from fedsim.core.seeds import seeded, threads
 from fedsim.defenses import defend
-from fedsim.experiment.federate import MAX_EVALUATIONS
 from fedsim.experiment.setup import Setup
 from fedsim.scoring.intervals import updates_needed
+from fedsim.server.app import MAX_EVALUATIONS
 
 START_SECONDS = 8.0
 MESSAGE_SECONDS = (1.5e-3, 1.2e-8)
 """Of one client's round beside its training: a fixed part, and one for each parameter."""
+RUNTIME_SECONDS = {"local": 0.0, "ray": 0.1, "deployment": 0.5}
+"""What a runtime adds to each message."""
 PRIVATE_FACTOR = 3.0
 SECURE_SECONDS = (0.03, 1.5e-7)
 ATTACK_STEPS = 700
@@ -29,7 +31,7 @@ USUALLY_BROKEN = 128
 """With more samples behind an update, the stress test is likely to run."""
 
 
-def estimate_seconds(setup: Setup, workers: int) -> float:
+def estimate_seconds(setup: Setup, workers: int, runtime: str) -> float:
     """Expect the real time within a factor of three. It depends on what the attacks find."""
     experiment, sizes, model = setup.experiment, setup.sizes, copy.deepcopy(setup.model())
     adversary, rows = experiment.adversary, setup.rows(experiment.federation.batch_size)
@@ -46,6 +48,7 @@ def estimate_seconds(setup: Setup, workers: int) -> float:
         work += _timed(lambda plan=plan: defend(update, plan.defenses.client))  # type: ignore[misc]
         for fixed, each in (MESSAGE_SECONDS, *([SECURE_SECONDS] if plan.sharing else [])):
             work += fixed + each * parameters
+        work += RUNTIME_SECONDS[runtime] * (5 if plan.sharing else 1)
         testing = min(settings.rounds, MAX_EVALUATIONS) * len(setup.data.test) / len(rows) * step / 8
         trials.append(settings.rounds * asked * work * (experiment.repeats + bool(adversary.canaries) / 2) + testing)
         samples = max(samples, plan.samples(min(sizes)))

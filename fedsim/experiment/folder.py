@@ -2,11 +2,12 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
 import numpy as np
+import safetensors.torch
 import torch
 
 from fedsim.core.errors import InputError, reading
@@ -14,6 +15,7 @@ from fedsim.core.files import check_format, whole
 from fedsim.core.observation import Reconstruction
 from fedsim.core.results import Results
 from fedsim.core.seeds import derive
+from fedsim.core.tensors import separate
 
 RESULTS = "results.json"
 GALLERY = "gallery.npz"
@@ -80,3 +82,25 @@ def save_reconstruction(guess: Reconstruction, path: Path) -> None:
 def load_reconstruction(path: Path) -> Reconstruction:
     with reading(path, "a reconstruction"), np.load(path, allow_pickle=False) as arrays:
         return Reconstruction(inputs=torch.from_numpy(arrays["inputs"]), labels=torch.from_numpy(arrays["labels"]))
+
+
+def pack_guess(guess: Reconstruction | str) -> bytes:
+    """An attack's result, or why it has none, for the way from a deployed server to the auditor."""
+    if isinstance(guess, str):
+        return safetensors.torch.save({"notes": _json_tensor([guess])})
+    fields = {key: value for key, value in vars(guess).items() if isinstance(value, torch.Tensor)}
+    return safetensors.torch.save(separate(fields) | {"notes": _json_tensor(guess.notes)})
+
+
+def unpack_guess(packed: bytes) -> Reconstruction | str:
+    fields = safetensors.torch.load(packed)
+    notes = tuple(json.loads(fields.pop("notes").numpy().tobytes()))
+    if not fields:
+        return str(notes[0])
+    return Reconstruction(
+        inputs=fields["inputs"], labels=fields["labels"], certified=fields.get("certified"), notes=notes
+    )
+
+
+def _json_tensor(texts: Sequence[str]) -> torch.Tensor:
+    return torch.frombuffer(bytearray(json.dumps(list(texts)).encode()), dtype=torch.uint8)

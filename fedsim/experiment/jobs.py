@@ -5,25 +5,29 @@ import dataclasses
 import functools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal, Protocol
 
 import torch
 from pydantic import BaseModel
 from torch import nn
 
-from fedsim.attacks import run_attack
+from fedsim.attacks import try_attack
 from fedsim.attacks.evidence import MAX_SAMPLES
 from fedsim.attacks.membership import CanaryScores, make_canaries
-from fedsim.core.errors import AttackError, RunError
+from fedsim.core.errors import RunError
+from fedsim.core.files import write_whole
 from fedsim.core.observation import Observation, Reconstruction
 from fedsim.core.results import Attempt, Guarantee, Membership, Round
 from fedsim.core.seeds import derive, seeded, threads
 from fedsim.core.spaces import TableSpace
+from fedsim.core.tensors import digest, floating
 from fedsim.data.dataset import Rows
-from fedsim.experiment.federate import Cohort
-from fedsim.experiment.folder import WORK, file_stem, save_reconstruction
+from fedsim.experiment.deployment import Deployed
+from fedsim.experiment.federate import Cohort, Launch, launch_here
+from fedsim.experiment.folder import WORK, file_stem, save_reconstruction, unpack_guess
 from fedsim.experiment.setup import Setup
 from fedsim.report.frames import save_csv
+from fedsim.runtimes.link import Link
 from fedsim.scoring.accuracy import accuracies
 from fedsim.scoring.measures import judge_for
 from fedsim.scoring.membership import assess_membership
@@ -59,6 +63,7 @@ class Trial(BaseModel):
     guarantees: list[Guarantee]
     bytes_sent: int
     updates: list[Update]
+    model_sha256: str | None = None
 
 
 class Probed(BaseModel):
@@ -78,8 +83,8 @@ class Inferred(BaseModel):
 class Bench:
     """What a process needs in order to do jobs."""
 
-    def __init__(self, setup: Setup, folder: Path, training_threads: int) -> None:
-        self.setup, self.folder, self.training_threads = setup, folder, training_threads
+    def __init__(self, setup: Setup, folder: Path, training_threads: int, launch: Launch = launch_here) -> None:
+        self.setup, self.folder, self.training_threads, self.launch = setup, folder, training_threads, launch
         self.judge = judge_for(setup.data.space, setup.experiment.scoring)
         self._template = functools.cache(setup.model)
         self._archive = functools.cache(lambda: Archive(self._template(), setup.data.space.shape))
@@ -100,6 +105,8 @@ class Bench:
                 observation = dataclasses.replace(observation, labels=self.truth(update).labels.sort().values)
             update.file = f"{'observations' if kept and adversary.save_observations else WORK}/{name}.safetensors"
             self._archive().save(observation, self.place(update.file))
+        for number, packed in enumerate(capture.guesses, 1):
+            write_whole(self.place(_guess_file(update, number)), packed)
         return [update]
 
     def observation(self, update: Update) -> Observation:
@@ -122,10 +129,44 @@ class Bench:
         return self.folder / name
 
 
+def _guess_file(update: Update, number: int) -> str:
+    """Where a deployed server's own result for that attack lies."""
+    return f"{WORK}/{update.name}-attack{number}.guess"
+
+
+class Job(Protocol):
+    @property
+    def key(self) -> str: ...
+
+    @property
+    def reads(self) -> list[str]:
+        """Files of the run's folder."""
+
+    def __call__(self, bench: Bench) -> BaseModel: ...
+
+
+@dataclass(frozen=True)
+class Task:
+    """Does a job, and leaves its result in the run's folder."""
+
+    job: Job
+
+    @property
+    def result(self) -> str:
+        return f"{WORK}/{self.job.key}.{type(self.job).__name__.lower()}.json"
+
+    def __call__(self, bench: Bench) -> None:
+        with threads(1):
+            write_whole(bench.folder / self.result, self.job(bench).model_dump_json())
+
+
 @dataclass(frozen=True)
 class Train:
     policy: str
     repeat: int
+    link: Link | None = None
+    """The SuperLink to train on, if any."""
+    reads: ClassVar[list[str]] = []
 
     @property
     def key(self) -> str:
@@ -140,8 +181,9 @@ class Train:
                 updates.extend(bench.store(cohort, capture, self.key, self.repeat))
 
         attacked = setup.experiment.attacked_rounds(cohort.plan.federation.rounds)
+        launch = Deployed(self.link, bench.folder / WORK, self.policy, self.repeat) if self.link else bench.launch
         with threads(bench.training_threads):
-            trained = cohort.run(setup.model(self.repeat), keep, attacked=attacked, evaluate=True)
+            trained = cohort.run(setup.model(self.repeat), keep, attacked=attacked, evaluate=True, launch=launch)
             tests = [setup.data.test, *(client.test for client in setup.data.clients)]
             overall, *sites = accuracies(trained.model, setup.loss, tests)
         if cohort.plan.sharing and not any(entry.clients for entry in trained.rounds):
@@ -153,6 +195,7 @@ class Train:
             guarantees=trained.guarantees,
             bytes_sent=trained.bytes_sent,
             updates=updates,
+            model_sha256=digest(floating(trained.model.state_dict()).values()),
         )
 
 
@@ -171,6 +214,10 @@ class Probe:
     @property
     def key(self) -> str:
         return f"{file_stem(self.policy)}+{f'stress{self.samples}' if self.samples else 'further'}+{self.number}"
+
+    @property
+    def reads(self) -> list[str]:
+        return [self.like.file] if self.like and self.like.file else []
 
     def __call__(self, bench: Bench) -> Probed:
         setup, updates = bench.setup, list[Update]()
@@ -201,6 +248,10 @@ class Attack:
     def key(self) -> str:
         return f"{self.update.name}-attack{self.number}"
 
+    @property
+    def reads(self) -> list[str]:
+        return [self.update.file] if self.update.file else []
+
     def __call__(self, bench: Bench) -> Outcome:
         update, names = self.update, [bench.setup.data.clients[client].name for client in self.update.rows]
         attempt = Attempt(
@@ -211,10 +262,12 @@ class Attack:
             samples=update.samples,
             observation=None if not update.file or update.file.startswith(WORK) else update.file,
         )
-        try:
-            guess = run_attack(bench.setup.attacks[self.attack], bench.observation(update))
-        except AttackError as error:
-            return Outcome(update=update, attempt=attempt.model_copy(update={"failure": str(error)}))
+        if (made := bench.folder / _guess_file(update, self.number)).exists():
+            guess = unpack_guess(made.read_bytes())
+        else:
+            guess = try_attack(bench.setup.attacks[self.attack], bench.observation(update))
+        if isinstance(guess, str):
+            return Outcome(update=update, attempt=attempt.model_copy(update={"failure": guess}))
         attempt.reconstruction = f"reconstructions/{self.key}.npz"
         save_reconstruction(guess, bench.place(attempt.reconstruction))
         if isinstance(space := bench.setup.data.space, TableSpace):
@@ -232,6 +285,7 @@ class Infer:
     """Trains once more, with a random half of the canaries in the smallest client's data, and tries to tell which."""
 
     policy: str
+    reads: ClassVar[list[str]] = []
 
     @property
     def key(self) -> str:
@@ -240,7 +294,7 @@ class Infer:
     def __call__(self, bench: Bench) -> Inferred:
         setup, count = bench.setup, bench.setup.experiment.adversary.canaries
         cohort = Cohort(setup, setup.plan(self.policy), derive(setup.experiment.seed, "canaries"))
-        honest = [node for node, own in cohort.nodes.items() if not (own.masking and own.masking.colludes)]
+        honest = [own.place for own in cohort.nodes if not (own.masking and own.masking.colludes)]
         node = min(honest, key=lambda node: len(cohort.nodes[node].rows))
         with seeded(setup.experiment.seed, "canaries"):
             canaries = Rows(*make_canaries(setup.data.space, len(setup.data.classes), count))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -29,18 +29,22 @@ class Plan:
     sharing: Sharing | None
     calibrated: Federation
     """The federation for which DP-SGD's noise is set. A probe of a policy differs from it."""
+    solved: Mapping[int, float] = dataclasses.field(default_factory=dict)
+    """That noise, by number of rows, where it is known already."""
 
     @classmethod
     def of(cls, experiment: Experiment, name: str, factories: Factories, clients: int) -> "Plan":
         policy = experiment.policies[name]
         federation = policy.applied_to(experiment.federation)
         asked, secure = federation.asked(clients), policy.secure_aggregation
+        if (federation.min_clients or 0) > asked:
+            raise InputError(f"min_clients is {federation.min_clients}, but only {asked} clients are asked in a round.")
         defenses = build_defenses(policy, factories, clients=asked, entropy=experiment.entropy)
         return cls(policy, federation, defenses, Sharing.plan(secure, asked) if secure else None, federation)
 
     def one_round(self, samples: int | None, rows: int) -> "Plan":
         """With at most about `samples` behind the update of a client that has these `rows`."""
-        changes: dict[str, object] = {"rounds": 1}
+        changes: dict[str, object] = {"rounds": 1, "min_clients": None}
         if samples and samples < self.samples(rows):
             steps = math.ceil(samples / self.federation.batch_size)
             changes |= {"batch_size": round(samples / steps), "local_steps": steps, "local_epochs": None}
@@ -56,6 +60,8 @@ class Plan:
 
     def budget(self, rows: int) -> Budget | None:
         settings = self.policy.dp_sgd
+        if settings and rows in self.solved:
+            settings = settings.model_copy(update={"epsilon": None, "sigma": self.solved[rows]})
         return Budget.plan(settings, self.calibrated, rows).with_work(self.federation, rows) if settings else None
 
     def masking(self, client: int) -> Masking | None:

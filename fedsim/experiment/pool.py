@@ -1,40 +1,34 @@
 """Runs jobs side by side, and keeps each result on disk as it comes, so that a killed run repeats none."""
 
+import dataclasses
 import functools
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
-import torch
 from joblib import cpu_count
 from pydantic import BaseModel
 
-from fedsim.config import Experiment, Policy
+from fedsim.config import Experiment, restore_experiment
 from fedsim.core.errors import InputError, reading
 from fedsim.core.files import write_whole
-from fedsim.core.seeds import threads
-from fedsim.core.tensors import Tensors
+from fedsim.core.tensors import digest
+from fedsim.experiment.cluster import Cluster
+from fedsim.experiment.deployment import open_federation
+from fedsim.experiment.federate import launch_here, launch_on_ray
 from fedsim.experiment.folder import WORK
-from fedsim.experiment.jobs import Bench
+from fedsim.experiment.jobs import Bench, Job, Task, Train, Trial
 from fedsim.experiment.setup import Setup
 from fedsim.experiment.workers import Workers
+from fedsim.runtimes import Runtime
 
-Result = TypeVar("Result", bound=BaseModel, covariant=True)
 Kept = TypeVar("Kept", bound=BaseModel)
 Progress = Callable[[str, int], Callable[[], None]]
 """Is told a stage's name and number of steps, and returns what to call after each step."""
 
 MAX_WORKERS = 8
 """By default. Each needs half a gigabyte for torch alone."""
-
-
-class Job(Protocol[Result]):
-    @property
-    def key(self) -> str: ...
-
-    def __call__(self, bench: Bench) -> Result: ...
 
 
 class _Begun(BaseModel):
@@ -46,29 +40,46 @@ class _Begun(BaseModel):
 
 
 class Pool:
-    def __init__(self, bench: Bench, workers: int, progress: Progress) -> None:
-        self.bench, self._workers, self._progress = bench, workers, progress
-        self._others: Workers | None = None
+    def __init__(self, bench: Bench, runtime: Runtime, workers: int, progress: Progress) -> None:
+        self.bench, self._runtime, self._workers, self._progress = bench, runtime, workers, progress
+        self._others: Workers | Cluster | None = None
 
-    def run(self, stage: str, kind: type[Kept], jobs: Sequence[Job[Kept]]) -> list[Kept]:
+    def run(self, stage: str, kind: type[Kept], jobs: Sequence[Job]) -> list[Kept]:
         """The results, in the order of the jobs."""
-        waiting = [job for job in jobs if not _path(self.bench, job).exists()]
-        advance = self._progress(stage, len(waiting)) if waiting else lambda: None
-        tasks = [functools.partial(_do, job) for job in waiting]
-        alone = self._workers == 1 or (len(tasks) < 2 and not self._others)
-        for _ in (task(self.bench) for task in tasks) if alone else self._started().run(tasks):
-            advance()
-        results = (read_result(self.bench.folder, job.key, type(job).__name__.lower(), kind) for job in jobs)
-        return [result for result in results if result is not None]
+        tasks = [task for task in map(Task, jobs) if not (self.bench.folder / task.result).exists()]
+        advance = self._progress(stage, len(tasks)) if tasks else lambda: None
+        alone = self._runtime.kind != "ray" and (self._workers == 1 or (len(tasks) < 2 and not self._others))
+        if alone or not tasks:
+            for task in tasks:
+                task(self.bench)
+                advance()
+        else:
+            for _ in self._started().run(tasks):
+                advance()
+        return [read_result(self.bench.folder / Task(job).result, kind) for job in jobs]
+
+    def train(self, jobs: Sequence[Train]) -> list[Trial]:
+        """Only the trials run on a deployment. The auditor's further probes are simulated, and come out the same."""
+        folder = self.bench.folder
+        if self._runtime.kind != "deployment" or all((folder / Task(job).result).exists() for job in jobs):
+            return self.run("training", Trial, jobs)
+        with open_federation(self.bench.setup, self._runtime, folder.resolve() / WORK) as link:
+            return self.run("training", Trial, [dataclasses.replace(job, link=link) for job in jobs])
 
     def close(self) -> None:
         if self._others:
             self._others.close()
 
-    def _started(self) -> Workers:
-        bench = self.bench
-        start = functools.partial(Bench, bench.setup, bench.folder.resolve(), bench.training_threads)
-        self._others = self._others or Workers(self._workers, start, bench.folder.resolve() / WORK / "shared.bin")
+    def _started(self) -> Workers | Cluster:
+        folder, on_ray = self.bench.folder.resolve(), self._runtime.kind == "ray"
+        if not self._others:
+            launch = launch_on_ray if on_ray else launch_here
+            start = functools.partial(Bench, self.bench.setup, folder, self.bench.training_threads, launch)
+            self._others = (
+                Cluster(self._runtime.address, self._workers, start, folder)
+                if on_ray
+                else Workers(self._workers, start, folder / WORK / "shared.bin")
+            )
         return self._others
 
 
@@ -77,11 +88,11 @@ def count_workers(asked: int | None) -> int:
 
 
 @contextmanager
-def open_pool(setup: Setup, folder: Path, workers: int | None, progress: Progress) -> Iterator[Pool]:
+def open_pool(setup: Setup, folder: Path, runtime: Runtime, workers: int | None, progress: Progress) -> Iterator[Pool]:
     """Threads are shared out by the number of trials, not of workers, so that the result does not depend on these."""
     _begin(setup, folder)
     cores, trials = int(cpu_count()), len(setup.experiment.policies) * setup.experiment.repeats
-    pool = Pool(Bench(setup, folder, max(1, cores // trials)), count_workers(workers), progress)
+    pool = Pool(Bench(setup, folder, max(1, cores // trials)), runtime, count_workers(workers), progress)
     try:
         yield pool
     finally:
@@ -103,19 +114,14 @@ def _begin(setup: Setup, folder: Path) -> None:
 
 
 def check_same(folder: Path, then: dict[str, Any], experiment: Experiment) -> None:
-    policies = {name: Policy.model_validate(policy) for name, policy in then["policies"].items()}  # already expanded
-    before = Experiment.model_validate(then | {"policies": {}}).model_copy(update={"policies": policies})
+    before = restore_experiment(then)
     if changed := [key for key, value in experiment if getattr(before, key) != value]:
         raise InputError(f"The run in {folder} had other settings ({', '.join(changed)}), so it cannot be resumed.")
 
 
 def _digest(setup: Setup) -> str:
-    digest, model = hashlib.sha256(), setup.model()
-    state: Tensors = model.state_dict()
     rows = [setup.data.test, *(part for client in setup.data.clients for part in (client.train, client.decoys))]
-    for tensor in (*state.values(), *(side for part in rows for side in (part.inputs, part.labels))):
-        digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    return digest([*setup.model().state_dict().values(), *(side for part in rows for side in vars(part).values())])
 
 
 def begun_policies(folder: Path) -> dict[str, int]:
@@ -124,9 +130,7 @@ def begun_policies(folder: Path) -> dict[str, int]:
     return dict.fromkeys(experiment["policies"], experiment["repeats"])
 
 
-def read_result(folder: Path, key: str, job: str, kind: type[Kept]) -> Kept | None:
-    if not (path := folder / WORK / f"{key}.{job}.json").exists():
-        return None
+def read_result(path: Path, kind: type[Kept]) -> Kept:
     with reading(path, "a finished part of the run"):
         return kind.model_validate_json(path.read_bytes())
 
@@ -134,12 +138,3 @@ def read_result(folder: Path, key: str, job: str, kind: type[Kept]) -> Kept | No
 def _read_begun(folder: Path) -> _Begun:
     with reading(path := folder / WORK / "begun.json", "the settings of an unfinished run"):
         return _Begun.model_validate_json(path.read_bytes())
-
-
-def _path(bench: Bench, job: Job[BaseModel]) -> Path:
-    return bench.folder / WORK / f"{job.key}.{type(job).__name__.lower()}.json"
-
-
-def _do(job: Job[BaseModel], bench: Bench) -> None:
-    with threads(1):
-        write_whole(_path(bench, job), job(bench).model_dump_json())

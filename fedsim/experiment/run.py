@@ -1,6 +1,7 @@
 """One experiment, from its checked settings to its report."""
 
 import shutil
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedsim.config import Experiment
@@ -9,6 +10,8 @@ from fedsim.core.files import write_whole
 from fedsim.core.gallery import load_gallery, save_gallery
 from fedsim.core.results import Attempt, DataSummary, Results
 from fedsim.core.spaces import TableSpace
+from fedsim.experiment.deployment import check_deployable
+from fedsim.experiment.design import Given
 from fedsim.experiment.estimate import estimate_seconds
 from fedsim.experiment.folder import (
     GALLERY,
@@ -23,12 +26,13 @@ from fedsim.experiment.folder import (
     latest,
     load_results,
 )
-from fedsim.experiment.jobs import Outcome, Train, Trial
+from fedsim.experiment.jobs import Outcome, Task, Train, Trial
 from fedsim.experiment.pool import Progress, begun_policies, check_same, count_workers, open_pool, read_result
-from fedsim.experiment.setup import Given, Setup, prepare
+from fedsim.experiment.setup import Setup, prepare
 from fedsim.experiment.study import Study
 from fedsim.report.page import render
 from fedsim.report.terminal import Screen
+from fedsim.runtimes import Runtime
 from fedsim.scoring.significance import ALPHA
 
 
@@ -44,39 +48,49 @@ def summarise(setup: Setup) -> DataSummary:
     )
 
 
-def check_run(experiment: Experiment, base: Path, given: Given, screen: Screen, jobs: int | None) -> Setup:
-    """Loads and tries everything, and says what it found. Paths in the experiment are relative to `base`."""
-    setup = prepare(experiment, base, given)
-    model, changes = setup.build()
+@dataclass(frozen=True)
+class Request:
+    """An experiment, and how to run it."""
+
+    experiment: Experiment
+    base: Path
+    """Paths in the experiment are relative to it."""
+    title: str
+    given: Given = field(default_factory=Given)
+    runtime: Runtime = field(default_factory=Runtime)
+    jobs: int | None = None
+
+
+def check_run(request: Request, screen: Screen) -> Setup:
+    """Loads and tries everything, and says what it found."""
+    setup = prepare(request.experiment, request.base, request.given)
+    if request.runtime.kind == "deployment":
+        check_deployable(setup, request.runtime)
+    model, changes = setup.start()
     screen.show_data(summarise(setup))
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    screen.show_plan(experiment, parameters, changes, estimate_seconds(setup, count_workers(jobs)))
+    seconds = estimate_seconds(setup, count_workers(request.jobs), request.runtime.kind)
+    screen.show_plan(request.experiment, parameters, changes, seconds)
     return setup
 
 
-def start_run(
-    experiment: Experiment,
-    base: Path,
-    given: Given,
-    screen: Screen,
-    *,
-    title: str,
-    out: Path | None,
-    resume: bool,
-    jobs: int | None,
-) -> Path:
+def start_run(request: Request, screen: Screen, *, out: Path | None, resume: bool) -> Path:
     """Returns the run's folder, with the results in it."""
-    begun = (out or latest(title)) if resume else None
+    begun = (out or latest(request.title)) if resume else None
     begun = None if begun and is_free(begun) else begun
     check_free(None if begun else out)
-    setup = check_run(experiment, base, given, screen, jobs)
-    folder = begun or claim(out, title)
+    setup = check_run(request, screen)
+    folder = begun or claim(out, request.title)
     kept = f"What is finished is kept in {folder}: `fedsim report` shows it, and --resume goes on from there."
     try:
         with screen.progress() as stage:
-            run_experiment(setup, folder, title=title, jobs=jobs, progress=stage)
+            run_experiment(
+                setup, folder, title=request.title, jobs=request.jobs, runtime=request.runtime, progress=stage
+            )
     except OSError as error:
         raise RunError(f"Cannot write the run's files: {error.strerror or error}. {kept}") from error
+    except RunError as error:
+        raise RunError(f"{error} {kept}") from error
     except KeyboardInterrupt:
         screen.warn(f"Stopped. {kept}")
         raise
@@ -84,13 +98,20 @@ def start_run(
 
 
 def run_experiment(
-    setup: Setup, folder: Path, *, title: str, jobs: int | None = None, progress: Progress = lambda *_: lambda: None
+    setup: Setup,
+    folder: Path,
+    *,
+    title: str,
+    jobs: int | None = None,
+    runtime: Runtime | None = None,
+    progress: Progress = lambda *_: lambda: None,
 ) -> Results:
     """Goes on from whatever an earlier call left in `folder`."""
+    runtime = runtime or Runtime()
     if (folder / RESULTS).exists():
         check_same(folder, load_results(folder).experiment, setup.experiment)
     else:
-        with open_pool(setup, folder, jobs, progress) as pool:
+        with open_pool(setup, folder, runtime, jobs, progress) as pool:
             study = Study(pool)
             results = Results(
                 recommended=study.run(),
@@ -100,8 +121,9 @@ def run_experiment(
                 measure=pool.bench.judge.measure,
                 data=summarise(setup),
                 experiment=setup.experiment.model_dump(mode="json"),
+                runtime=runtime.kind,
                 stress_test=study.stress_test,
-                model_changes=setup.build()[1],
+                model_changes=setup.start()[1],
             )
             save_gallery(study.gallery(), folder / GALLERY)
         if isinstance(setup.data.space, TableSpace):
@@ -122,15 +144,12 @@ def draw_report(folder: Path, *, redact: bool = False) -> Results:
 
 def read_unfinished(folder: Path) -> dict[str, tuple[Trial, list[Attempt]]]:
     """The trials of a stopped run that had ended, by name, each with the attacks on it that had."""
-    trials = {}
+    trials, outcomes = {}, [read_result(path, Outcome) for path in sorted((folder / WORK).glob("*.attack.json"))]
     for name, repeats in begun_policies(folder).items():
         for job in (Train(name, repeat) for repeat in range(repeats)):
-            if trial := read_result(folder, job.key, "train", Trial):
-                keys = (
-                    path.name.removesuffix(".attack.json") for path in sorted((folder / WORK).glob("*.attack.json"))
-                )
+            if (path := folder / Task(job).result).exists():
+                trial = read_result(path, Trial)
                 own = {update.name for update in trial.updates if update.view == "received"}
-                found = (read_result(folder, k, "attack", Outcome) for k in keys if k.rpartition("-attack")[0] in own)
                 title = f"{name}, repeat {job.repeat + 1}" if repeats > 1 else name
-                trials[title] = trial, [outcome.attempt for outcome in found if outcome]
+                trials[title] = trial, [outcome.attempt for outcome in outcomes if outcome.update.name in own]
     return trials

@@ -26,7 +26,8 @@ from fedsim.data.files import find_files
 from fedsim.data.images import SUFFIXES, first_size, load_folders
 from fedsim.data.sheets import first_rows, read_sheet
 from fedsim.data.tables import load_tables
-from fedsim.experiment.setup import Given, Setup
+from fedsim.experiment.design import Given
+from fedsim.experiment.setup import Setup
 
 LABELS = ("label", "target", "class", "outcome", "y", "diagnosis", "response", "result", "fraud", "default", "churn")
 SITES = ("site", "hospital", "centre", "center", "clinic", "institution", "facility", "bank", "branch", "client")
@@ -76,7 +77,7 @@ def _load(document: dict[str, Any], folder: Path) -> Setup:
     space = data.space
     convolve = isinstance(space, ImageSpace) and min(space.shape[1:]) >= 16
     model = {"name": "lenet"} if convolve else {"name": "mlp", "args": {"hidden": [256, 128]}}
-    return Setup.of(Experiment.model_validate(document | {"model": model}), folder, data, Given())
+    return Setup.load(Experiment.model_validate(document | {"model": model}), folder, Given(), data)
 
 
 def _guess(settings: Data, folder: Path) -> dict[str, Any]:

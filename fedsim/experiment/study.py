@@ -29,7 +29,7 @@ class Study:
         """Returns the policy to recommend."""
         experiment, repeats = self.experiment, range(self.experiment.repeats)
         jobs = [Train(name, repeat) for name in experiment.policies for repeat in repeats]
-        trials = iter(self.pool.run("training", Trial, jobs))
+        trials = iter(self.pool.train(jobs))
         self.trials = {name: [next(trials) for _ in repeats] for name in experiment.policies}
         self.decisive = self._attack("attacking", {name: self._updates(name, "received") for name in self.trials})
         self.policies = {name: self._conclude(name) for name in self.trials}
@@ -72,6 +72,7 @@ class Study:
             bytes_sent=round(statistics.fmean(trial.bytes_sent for trial in trials)),
             site_accuracy={client.name: statistics.fmean(shares) for client, shares in sites},
             rounds=trials[0].rounds,
+            model_sha256=trials[0].model_sha256,
         )
 
     def _attack_released(self) -> None:

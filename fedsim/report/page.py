@@ -6,6 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from fedsim.core.errors import abridge
 from fedsim.core.gallery import Pairs
 from fedsim.core.observation import Reconstruction
 from fedsim.core.results import Attempt, Results, View
@@ -26,6 +27,7 @@ def render(results: Results, gallery: Mapping[str, Pairs] | None) -> str:
         accuracy=words.accuracy(results),
         results=results,
         words=words,
+        abridge=abridge,
         redacted=gallery is None,
         frontier=frontier(results),
         frontier_chart=frontier_chart(results),

@@ -1,11 +1,12 @@
 """The sentences and figures that the terminal and the page share."""
 
 import math
+from itertools import groupby
 
 from rich.filesize import decimal
 
 from fedsim.config import CONTROL
-from fedsim.core.results import Guarantee, Measure, PolicyResult, Results, View
+from fedsim.core.results import Guarantee, Measure, PolicyResult, Results, Round, View
 
 MAX_ROUNDING = 1e-3
 _NOUNS = {"image": "images", "table": "records"}
@@ -136,6 +137,12 @@ def advice(results: Results) -> list[str]:
         sentences.append(f"It does not hide who took part: the server detected {detected} of the planted records.")
     held = [given for given in policy.guarantees if given.epsilon == policy.epsilon]
     return [*sentences, guarantee(held[0]) if held else "That is evidence, not a guarantee: the policy has no ε."]
+
+
+def attendance(policy: PolicyResult) -> list[tuple[str, Round]]:
+    """Each stretch of rounds with the same clients, and its first round."""
+    stretches = (list(rounds) for _, rounds in groupby(policy.rounds, lambda entry: (entry.clients, entry.refused)))
+    return [(str(own[0].round) + f" to {own[-1].round}" * (len(own) > 1), own[0]) for own in stretches]
 
 
 def cautions(policy: PolicyResult) -> list[str]:

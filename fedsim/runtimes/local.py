@@ -1,9 +1,10 @@
-"""Runs both apps in this process. All use of Flower's internals is here."""
+"""Runs both apps in this process."""
 
 import copy
 import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -12,7 +13,11 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
+from fedsim.clients.node import Node
 from fedsim.core.errors import blame
+
+MakeClient = Callable[..., ClientApp]
+"""`client_app`, given all that comes before `node_of`."""
 
 PARTITION = "partition-id"
 _RUN_ID = 1
@@ -56,7 +61,10 @@ class LocalGrid(Grid):
         return list(self.contexts)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        replies = {next(self._ids): self._deliver(message) for message in messages}
+        replies = {}
+        for message in messages:
+            key = vars(message.metadata)["_message_id"] = next(self._ids)
+            replies[key] = self._deliver(message)
         self._replies |= replies
         return list(replies)
 
@@ -74,13 +82,19 @@ class LocalGrid(Grid):
             return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, blame(error)), reply_to=message)
 
 
-def run_local(server: ServerApp, client: ClientApp, nodes: int) -> list[Context]:
-    """Returns what each node has kept."""
-    grid, logger = LocalGrid(client, nodes), logging.getLogger("flwr")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)  # what it logs as errors, such as a halted round, is in the results
-    try:
+def run_local(server: ServerApp, make_client: MakeClient, nodes: Sequence[Node]) -> None:
+    grid = LocalGrid(make_client(lambda context: nodes[partition_of(context.node_id)]), len(nodes))
+    with quiet_flower():
         server(grid, Context(_RUN_ID, SUPERLINK_NODE_ID, {}, RecordDict(), {}))
+
+
+@contextmanager
+def quiet_flower() -> Iterator[None]:
+    """What it logs as errors, such as a halted round, is in the results."""
+    logger = logging.getLogger("flwr")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
     finally:
         logger.setLevel(level)
-    return list(grid.contexts.values())

@@ -1,0 +1,104 @@
+"""Jobs as Ray tasks. No disk is shared: a task is sent the files that it reads, and returns those that it wrote."""
+
+import functools
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from fedsim.core.errors import InputError, RunError, blame
+from fedsim.core.files import write_whole
+from fedsim.core.plugins import imported_files, with_imports
+from fedsim.experiment.folder import WORK
+from fedsim.experiment.jobs import Attack, Bench, Task, Train
+from fedsim.runtimes.engine import connect
+
+GPU_SHARE = 0.25
+"""Of one attack. It rarely fills a GPU."""
+
+Files = dict[str, bytes]
+
+
+class Cluster:
+    def __init__(self, address: str | None, cores: int, start: Callable[[], Bench], folder: Path) -> None:
+        self._stack, self._folder = ExitStack(), folder
+        message = _with_users_code(start)
+        self._ray = self._stack.enter_context(connect(address, cores))
+        self._start, self._task = self._ray.put(message), self._ray.remote(max_calls=0)(_work)
+
+    def run(self, tasks: Sequence[Task]) -> Iterator[None]:
+        """Yields once for each task that ends."""
+        resources, waiting, running = self._ray.cluster_resources(), list(reversed(tasks)), list[Any]()
+        cores, gpus = int(resources.get("CPU", 0)), resources.get("GPU", 0)
+        if not cores:
+            raise RunError("The Ray cluster has no node with a CPU to give.")
+        while waiting or running:
+            while waiting and len(running) < cores:
+                task = waiting.pop()
+                needs = {
+                    "num_cpus": 0 if isinstance(task.job, Train) else 1,  # a trial mostly waits for its clients' tasks
+                    "num_gpus": GPU_SHARE if gpus and isinstance(task.job, Attack) else 0,
+                }
+                files = {name: (self._folder / name).read_bytes() for name in task.job.reads}
+                running.append(
+                    self._task.options(**needs, scheduling_strategy="SPREAD").remote([self._start], task, files)
+                )
+            (done,), running = self._ray.wait(running)
+            try:
+                written = self._ray.get(done)
+            except self._ray.exceptions.RayError as error:
+                cause = blame(getattr(error, "cause", None) or error)
+                raise RunError(f"A Ray task failed ({cause}). Every node needs this version of fedsim.") from error
+            if isinstance(written, Exception):
+                raise written
+            for name in sorted(
+                written, key=lambda name: name.endswith(".json")
+            ):  # the result last: it marks the job done
+                (self._folder / name).parent.mkdir(exist_ok=True)
+                write_whole(self._folder / name, written[name])
+            yield None
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def _with_users_code(start: Callable[[], Bench]) -> bytes:
+    """The user's files, and the neighbours that they import, go along whole: no other machine has them."""
+    files = with_imports(path for path in imported_files().values() if path.exists())
+    modules = [m for m in list(sys.modules.values()) if Path(str(vars(m).get("__file__"))).resolve() in files]
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return bytes(cloudpickle.dumps(start))
+    except Exception as error:
+        raise InputError(f"The experiment cannot be sent to Ray's workers: {blame(error)}") from error
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+@functools.lru_cache(1)
+def _bench(reference: Any) -> Bench:
+    import ray
+
+    bench: Bench = cloudpickle.loads(ray.get(reference))()
+    return bench
+
+
+def _work(references: list[Any], task: Task, files: Files) -> Files | Exception:
+    bench = _bench(references[0])
+    with tempfile.TemporaryDirectory(prefix="fedsim-job-") as scratch:
+        bench.folder = Path(scratch)
+        (bench.folder / WORK).mkdir()
+        for name, content in files.items():
+            bench.place(name).write_bytes(content)
+        try:
+            task(bench)
+        except (InputError, RunError) as error:
+            return type(error)(str(error))
+        found = {path.relative_to(scratch).as_posix(): path for path in bench.folder.rglob("*") if path.is_file()}
+        return {name: path.read_bytes() for name, path in found.items() if name not in files}

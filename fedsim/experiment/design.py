@@ -1,0 +1,122 @@
+"""What every party to an experiment knows: the settings, the model, and how the inputs are encoded. No data."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fedsim.attacks import Attack, build_attack
+from fedsim.clients.node import Node
+from fedsim.clients.private import without_batch_norm
+from fedsim.config import Experiment
+from fedsim.core.errors import InputError
+from fedsim.core.losses import Loss, build_loss, recognise
+from fedsim.core.observation import Observation, Protocol
+from fedsim.core.plugins import anchor
+from fedsim.core.spaces import Category, ImageSpace, Space
+from fedsim.core.tensors import read_tensors
+from fedsim.data.augment import Augmenter
+from fedsim.data.dataset import Rows
+from fedsim.defenses import describe, find_defenses
+from fedsim.experiment.plan import Plan
+from fedsim.models import Blueprint, find_factory
+from fedsim.server.app import Brief
+
+
+@dataclass(frozen=True)
+class Given:
+    """Objects in memory, which stand in for what the experiment names."""
+
+    data: Any = None
+    model: Callable[..., Any] | None = None
+    loss: Loss | None = None
+    plugins: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    """What builds each attack and defense, by name."""
+
+
+@dataclass(frozen=True)
+class Design:
+    """It refers to no file, so a copy of it serves on any machine."""
+
+    experiment: Experiment
+    space: Space
+    sizes: Sequence[int]
+    """Each client's training rows."""
+    blueprint: Blueprint
+    loss: Loss
+    attacks: dict[str, Attack]
+    defenses: dict[str, Callable[..., Any]]
+
+    @staticmethod
+    def of(experiment: Experiment, folder: Path, space: Space, sizes: Sequence[int], given: Given) -> "Design":
+        """Paths in the experiment are relative to `folder`."""
+        settings, defenses = experiment.model, dict(given.plugins)
+        named = experiment.adversary.attacks
+        attacks = {str(a): build_attack(anchor(a.name, folder), a.settings, given.plugins) for a in named}
+        for name, policy in experiment.policies.items():
+            with about(name):
+                defenses |= find_defenses(policy, folder, defenses)
+        classes = space.target.width if isinstance(space.target, Category) else 0
+        usual = "cross_entropy" if classes else "mse"
+        loss = recognise(given.loss) if given.loss else build_loss(anchor(settings.loss or usual, folder))
+        if not classes and loss in (F.cross_entropy, F.nll_loss):
+            raise InputError('That loss is for classes, but the labels are amounts. Set data.task = "classification".')
+        outputs = 1 if not classes or (settings.loss, classes) == ("bce", 2) else classes
+        factory = given.model or find_factory(anchor(settings.name, folder), space.shape, outputs)
+        start = (
+            (settings.weights, read_tensors(folder / Path(settings.weights).expanduser())) if settings.weights else None
+        )
+        blueprint = Blueprint(settings.name, factory, settings.args, start, settings.freeze)
+        return Design(experiment, space, sizes, blueprint, loss, attacks, defenses)
+
+    def build(self, seed: int, example: Tensor) -> tuple[nn.Module, list[str]]:
+        """The initial model, which takes inputs like the `example`, and what fedsim changed in it."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            model, changes = self.blueprint.build(example)
+        if any(policy.dp_sgd for policy in self.experiment.policies.values()) and (count := without_batch_norm(model)):
+            changes.append(f"For DP-SGD, {count} BatchNorm layer(s) became GroupNorm, under every policy.")
+        return model, changes
+
+    def plan(self, name: str) -> Plan:
+        """With defenses of its own, since they may keep state."""
+        return Plan.of(self.experiment, name, self.defenses, len(self.sizes))
+
+    def node(self, plan: Plan, client: int, rows: Rows, seed: int, place: int) -> Node:
+        """A `client`, in some `place` of a cohort."""
+        changes = self.experiment.data.augment
+        augment = Augmenter(changes, self.space) if changes and isinstance(self.space, ImageSpace) else None
+        defenses, budget = copy.deepcopy(plan.defenses.client), plan.budget(len(rows))
+        return Node(rows, seed, defenses, budget, plan.masking(client), self.experiment.entropy, augment, place=place)
+
+    def brief(self, plan: Plan, model: nn.Module, sizes: Sequence[int], **orders: Any) -> Brief:
+        """For the server of clients of these `sizes`. `orders` are the other fields of `Brief`."""
+        settings = plan.federation
+        protocol = Protocol(batch_size=settings.batch_size, defenses=tuple(map(describe, plan.defenses.client)))
+        if settings.algorithm == "fedavg":
+            protocol = protocol.model_copy(update={"sends": "difference", **settings.optimizing()})
+        noise = {size: budget.update_noise(settings) for size in set(sizes) if (budget := plan.budget(size))}
+        return Brief(
+            known=Observation(model=model, update={}, space=self.space, protocol=protocol, loss=self.loss),
+            settings=settings,
+            defenses=plan.defenses,
+            sharing=plan.sharing,
+            weights=[plan.weight(size) for size in sizes],
+            private_noise=[noise[size] for size in sizes] if noise else [],
+            same_inputs=not self.experiment.data.augment,
+            **orders,
+        )
+
+
+@contextmanager
+def about(policy: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"policies.{policy}: {error}") from error

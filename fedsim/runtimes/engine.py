@@ -1,0 +1,124 @@
+"""Flower's simulation engine on Ray, with each message as a Ray task.
+
+The engine's own pool of actors takes every core of a cluster for one trial, shuts Ray down at the end, and keeps
+handing messages to an actor that has died. Tasks do none of that.
+"""
+
+import functools
+import logging
+import os
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest.mock import patch
+
+import cloudpickle
+import torch
+from flwr.app import Context, Error, Message
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
+from flwr.supercore.task_identity import TaskIdentity
+
+from fedsim.clients.node import Node
+from fedsim.core.errors import InputError, RunError, blame
+from fedsim.core.seeds import threads
+from fedsim.runtimes.local import PARTITION, MakeClient, quiet_flower
+
+_LOOPBACK = ("127.", "localhost:", "[::1]")
+
+
+@contextmanager
+def connect(address: str | None, cores: int) -> Iterator[ModuleType]:
+    """To the cluster at `address`, or to a new one on this machine that calls nobody. Yields the module ``ray``."""
+    with tempfile.TemporaryDirectory(prefix="fedsim-ray-") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray probes the clouds' metadata addresses
+        switches = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "file:///dev/null", "HOME": home}
+        if not address or address.startswith(_LOOPBACK):  # or it learns its own address by way of a public one
+            switches["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        with patch.dict(os.environ, switches | {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}):
+            try:
+                import ray
+            except ImportError as error:
+                raise InputError('--runtime ray needs the extra "ray": pip install ".[ray]" in the clone.') from error
+            borrowed = ray.is_initialized()  # by the user's own program
+            own: dict[str, Any] = {} if address else {"num_cpus": cores, "include_dashboard": False}
+            try:
+                if not borrowed:
+                    ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **own)
+            except Exception as error:
+                raise RunError(
+                    f"Cannot {f'reach Ray at {address}' if address else 'start Ray'}: {blame(error)}"
+                ) from error
+        try:
+            yield ray
+        finally:
+            if not borrowed:
+                ray.shutdown()
+
+
+def run_on_ray(server: ServerApp, make_client: MakeClient, nodes: Sequence[Node]) -> None:
+    """Ray must be connected. Clients get as many threads as this process has, so that the model is the same."""
+    import ray
+    from flwr.server.superlink.fleet.vce.backend import raybackend
+    from flwr.simulation import run_simulation
+
+    count, ended, outer = torch.get_num_threads(), threading.Event(), ServerApp()
+    cores = [int(machine["Resources"].get("CPU", 0)) for machine in ray.nodes() if machine["Alive"]]
+    task = ray.remote(num_cpus=min(count, max(cores)), max_retries=0, scheduling_strategy="SPREAD")(_answer)
+    shared, own = ray.put(cloudpickle.dumps(make_client)), [ray.put(cloudpickle.dumps(node)) for node in nodes]
+
+    class Tasks:
+        num_workers = max(1, sum(cores) // count)
+
+        def __init__(self, *_: object) -> None: ...
+        def build(self, *_: object) -> None: ...
+        def terminate(self) -> None: ...
+
+        def process_message(self, message: Message, context: Context) -> Any:
+            future = task.remote([shared, own[int(context.node_config[PARTITION])]], message, context, count)
+            while not ray.wait([future], timeout=0.5)[0]:
+                if ended.is_set():
+                    ray.cancel(future, force=True)
+            try:
+                return ray.get(future)
+            except ray.exceptions.RayError as error:
+                return Message(Error(0, f"its process died ({type(error).__name__})"), reply_to=message), context
+
+    @outer.main()
+    def main(grid: Grid, context: Context) -> None:
+        try:
+            with threads(count):
+                server(grid, context)
+        finally:
+            ended.set()
+
+    with patch.object(raybackend, "RayBackend", Tasks), quiet_flower():
+        run_simulation(outer, ClientApp(), len(nodes))
+
+
+def _answer(references: list[Any], message: Message, context: Context, count: int) -> tuple[Message, Context]:
+    app, current = _app(references[0])
+    current[:] = [_node(references[1])]
+    TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = context.run_id, context.node_id, 1
+    with threads(count), quiet_flower():
+        return app(message, context), context
+
+
+@functools.lru_cache(4)
+def _app(reference: Any) -> tuple[ClientApp, list[Node]]:
+    import ray
+
+    current: list[Node] = []
+    return cloudpickle.loads(ray.get(reference))(lambda _: current[0], roaming=True), current
+
+
+@functools.lru_cache(8)
+def _node(reference: Any) -> Node:
+    import ray
+
+    node: Node = cloudpickle.loads(ray.get(reference))
+    return node

@@ -1,0 +1,125 @@
+"""Runs an app on a SuperLink, and gets back what its ServerApp reports.
+
+Flower returns nothing from a run but its log. So a report travels in that, as lines of base64. It needs no further
+port or shared disk, and is as private as the connection to the SuperLink.
+"""
+
+import base64
+import hashlib
+import io
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+from flwr.cli.build import build_fab_from_files
+from flwr.cli.cli_client_interceptor import CliClientHttpInterceptor
+from flwr.common.constant import Status
+from flwr.proto.control_pb2 import ListRunsRequest, StartRunRequest, StopRunRequest, StreamLogsRequest
+from flwr.proto.fab_pb2 import Fab
+from flwr.proto.log_pb2 import PushLogsRequest
+from flwr.serverapp import Grid
+from flwr.supercore.control import ControlHttpClient
+from flwr.supercore.interceptors import RuntimeVersionHttpInterceptor
+
+from fedsim.core.errors import InputError, RunError, blame
+
+Report = tuple[dict[str, Any], bytes]
+_PART, _END = "fedsim-part ", "fedsim-end "
+_PIECE = 3 * 2**20
+_PROJECT = """
+[project]
+name = "fedsim-trial"
+version = "1.0.0"
+
+[tool.flwr.app]
+publisher = "fedsim"
+
+[tool.flwr.app.components]
+serverapp = "fedsim_trial:server"
+clientapp = "fedsim_trial:client"
+"""
+
+
+def report(grid: Grid, header: Mapping[str, Any], payload: bytes = b"") -> None:
+    """From the ServerApp. Unlike printing, this returns only once the SuperLink has it."""
+    pieces = (payload[start : start + _PIECE] for start in range(0, len(payload), _PIECE))
+    lines = (_PART + base64.b64encode(piece).decode() for piece in pieces)
+    for line in (*lines, _END + json.dumps({**header, "bytes": len(payload)})):
+        vars(grid)["_client"].PushLogs(PushLogsRequest(run_id=grid.run.run_id, logs=[f"\n{line}\n"]))
+
+
+@dataclass(frozen=True)
+class Link:
+    address: str
+    root_certificates: Path | None = None
+
+    def run(self, files: Mapping[str, bytes], started: Callable[[int], None]) -> Iterator[Report]:
+        """`files` are the app, whose module ``fedsim_trial`` has `server` and `client`. It must report ``done``."""
+        try:
+            fab, _ = build_fab_from_files({"pyproject.toml": _PROJECT.encode(), **files})
+        except ValueError as error:
+            raise InputError(f"The experiment's code cannot be made a Flower app: {error}") from error
+        with self._client() as client:
+            run = client.StartRun(
+                StartRunRequest(fab=Fab(hash_str=hashlib.sha256(fab).hexdigest(), content=fab))
+            ).run_id
+            started(run)
+            payload = io.BytesIO()
+            for line in _lines(client, run):
+                if line.startswith(_PART):
+                    payload.write(base64.b64decode(line[len(_PART) :]))
+                elif line.startswith(_END):
+                    header = json.loads(line[len(_END) :])
+                    if header.pop("bytes") != payload.tell():
+                        raise RunError("A part of the server's report was lost on the way.")
+                    if "done" in header:
+                        return
+                    yield header, payload.getvalue()
+                    payload = io.BytesIO()
+            status = client.ListRuns(ListRunsRequest(run_id=run)).run_dict[run].status
+        raise RunError(f"The ServerApp ended early ({status.sub_status}): {status.details or 'it gave no reason'}")
+
+    def stop(self, run: int) -> None:
+        with self._client() as client:
+            client.StopRun(StopRunRequest(run_id=run))
+
+    @contextmanager
+    def _client(self) -> Iterator[ControlHttpClient]:
+        trusted = self.root_certificates.read_bytes() if self.root_certificates else None
+        interceptors: list[Any] = [CliClientHttpInterceptor(), RuntimeVersionHttpInterceptor(component_name="flwr CLI")]
+        try:
+            client = ControlHttpClient.from_server_address(
+                server_address=self.address, insecure=not trusted, root_certificates=trusted, interceptors=interceptors
+            )
+        except (ValueError, OSError, httpx.InvalidURL) as error:
+            raise InputError(f"Cannot use the SuperLink at {self.address}: {blame(error)}") from error
+        try:
+            yield client
+        except httpx.HTTPError as error:
+            tls = "" if trusted else " If it uses TLS, give --root-certificates."
+            raise RunError(
+                f"The SuperLink at {self.address} does not answer, or refuses ({blame(error)}).{tls}"
+            ) from error
+        finally:
+            client.close()
+
+
+def _lines(client: ControlHttpClient, run: int) -> Iterator[str]:
+    """To the end of the run. A stream can close before its last lines, so one more is read after that."""
+    after, rest, ended = 0.0, "", False
+    while True:
+        try:
+            for response in client.StreamLogs(StreamLogsRequest(run_id=run, after_timestamp=after)):
+                after, (*lines, rest) = response.latest_timestamp, (rest + response.log_output).split("\n")
+                yield from lines
+        except httpx.ReadTimeout:
+            pass  # a long round is silent
+        if ended:
+            return
+        ended = client.ListRuns(ListRunsRequest(run_id=run)).run_dict[run].status.status == Status.FINISHED
+        time.sleep(0.1)
