@@ -94,7 +94,7 @@ def test_a_site_holds_its_own_rows_and_never_trains_on_its_decoys(tmp_path):
         numbers = [int(row[0]) for row in data.space.decode(torch.cat([client.train.inputs, client.decoys.inputs]))]
         assert (sorted(numbers), len(client.decoys)) == (list(own), 4)
     with pytest.raises(InputError, match=r"clients is 5, but the data has 2"):
-        load(tmp_path, {"clients": 5}, source="t.csv", label="y", site="where")
+        load(tmp_path, {"clients": 5}, source="t.csv", label="y", site="where", numbers=["n"])
 
 
 @given(st.integers(1, 20), st.floats(0.001, 100), st.integers(0, 99))

@@ -94,6 +94,7 @@ def test_under_dp_a_reply_holds_nothing_that_depends_on_the_draw(setup, monkeypa
     cohort = federate(made, "p").cohort
     sizes = {len(node.batches(cohort.plan.federation, r)[0]) for node in cohort.nodes for r in range(1, 13)}
     assert {0, 1, 2, 3} <= sizes
+    del replies[: len(cohort.nodes)]  # the roll call
     assert {tuple(reply.content) for reply in replies} == {(wire.UPDATE, wire.METRICS)}
     assert {tuple(reply.content[wire.METRICS].values()) for reply in replies} == {(160, 2, 1)}
     assert {tuple(reply.content[wire.UPDATE]) for reply in replies} == {tuple(dict(made.model().named_parameters()))}

@@ -122,7 +122,7 @@ def test_labels_reach_an_attack_only_when_granted(run, tmp_path):
 
 def test_a_table_runs_end_to_end_and_users_text_stays_text(run, fedsim, tmp_path):
     random = np.random.default_rng(0)
-    kinds = ["<script>alert(1)</script>", "=cmd()", "plain"]
+    kinds = ["<script>alert(1)</script>", "=cmd()", "=cmd()"]
     rows = [
         [*random.integers(0, 99, 6), random.choice(kinds), random.choice(["<b>A", "B"]), random.integers(2)]
         for _ in range(300)

@@ -18,7 +18,7 @@ from fedsim.server.app import MAX_EVALUATIONS
 START_SECONDS = 8.0
 MESSAGE_SECONDS = (1.5e-3, 1.2e-8)
 """Of one client's round beside its training: a fixed part, and one for each parameter."""
-RUNTIME_SECONDS = {"local": 0.0, "ray": 0.1, "deployment": 0.5}
+RUNTIME_SECONDS = {"local": 0.0, "ray": 0.1, "deployment": 0.7}
 """What a runtime adds to each message."""
 PRIVATE_FACTOR = 3.0
 SECURE_SECONDS = (0.03, 1.5e-7)
@@ -45,7 +45,7 @@ def estimate_seconds(setup: Setup, workers: int, runtime: str) -> float:
         epoch = sum(math.ceil(size / settings.batch_size) for size in sizes) / len(sizes)
         steps = 1 if settings.algorithm == "fedsgd" else settings.local_steps or epoch * (settings.local_epochs or 1)
         work = steps * step * math.sqrt(settings.batch_size / len(rows)) * (PRIVATE_FACTOR if plan.policy.dp_sgd else 1)
-        work += _timed(lambda plan=plan: defend(update, plan.defenses.client))  # type: ignore[misc]
+        work += _timed(lambda plan=plan: defend(update, copy.deepcopy(plan.defenses.client)))  # type: ignore[misc]
         for fixed, each in (MESSAGE_SECONDS, *([SECURE_SECONDS] if plan.sharing else [])):
             work += fixed + each * parameters
         work += RUNTIME_SECONDS[runtime] * (5 if plan.sharing else 1)

@@ -1,7 +1,7 @@
 """Runs Flower's own SuperLink and SuperNodes, forked from one process that has imported torch.
 
 Left to itself, Flower starts a new interpreter for every message, and an idle node looks for one every three seconds.
-Forking, and looking more often, make a round take a fraction of a second and not ten.
+Forking, and looking more often, make a round take a second or two and not ten.
 """
 
 import argparse
@@ -43,6 +43,7 @@ def serve(commands: Sequence[Sequence[str]], *, tethered: bool = False) -> NoRet
     os.environ["FLWR_SUPEREXEC_TASK_POLL_INTERVAL"] = str(POLL_SECONDS)
     for name in _SLOW_IMPORTS:
         importlib.import_module(name)
+    _hurry()
     programs = {
         point.name: point.load()
         for point in entry_points(group="console_scripts")
@@ -68,8 +69,18 @@ def serve(commands: Sequence[Sequence[str]], *, tethered: bool = False) -> NoRet
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(child, signal.SIGKILL if tethered else signal.SIGTERM)
     if tethered:
-        os.killpg(0, signal.SIGKILL)
+        os.killpg(os.getpid(), signal.SIGKILL)
     sys.exit(1 if status else 0)
+
+
+def _hurry() -> None:
+    """Shortens the waits for which Flower has no setting: for a message, and for each part of one."""
+    from flwr.supercore.inflatable import inflatable_utils as parts
+    from flwr.supernode import start_client_internal as loop
+
+    vars(loop)["time"] = SimpleNamespace(**vars(time) | {"sleep": lambda wait: time.sleep(min(wait, POLL_SECONDS))})
+    for pull in (parts.pull_objects, parts.pull_and_inflate_object_from_tree):
+        (pull.__kwdefaults__ or {}).update(initial_backoff=POLL_SECONDS, backoff_cap=1.0, max_tries_per_object=None)
 
 
 def _start(command: Sequence[str], home: Path, programs: dict[str, Callable[[], None]]) -> list[int]:
@@ -84,13 +95,6 @@ def _start(command: Sequence[str], home: Path, programs: dict[str, Callable[[], 
         sys.argv = list(argv)
         programs[argv[0]]()
 
-    def daemon() -> None:
-        from flwr.supernode import start_client_internal as loop
-
-        hurried = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: time.sleep(min(seconds, POLL_SECONDS))})
-        vars(loop)["time"] = hurried
-        run([*command, "--isolation", "process", *secret])
-
     def superexec() -> None:
         from flwr.supercore.superexec.executor import subprocess_executor
 
@@ -101,7 +105,7 @@ def _start(command: Sequence[str], home: Path, programs: dict[str, Callable[[], 
         _await_port(host, port)
         run(["flower-superexec", *trust, "--runtime-api-address", f"{host}:{port}", *secret])
 
-    return [_fork(daemon, home), _fork(superexec, home)]
+    return [_fork(lambda: run([*command, "--isolation", "process", *secret]), home), _fork(superexec, home)]
 
 
 def _fork(work: Callable[[], None], home: Path) -> int:
