@@ -16,6 +16,7 @@ from fedsim.core.errors import AttackError, InputError, blame
 from fedsim.core.observation import Observation, Reconstruction
 from fedsim.core.plugins import create
 from fedsim.core.seeds import seeded
+from fedsim.core.spaces import TextSpace
 
 BUILTINS: dict[str, Callable[..., Any]] = {
     "auto": Auto,
@@ -68,4 +69,5 @@ def run_attack(attack: Attack, observation: Observation) -> Reconstruction:
     if not inputs.isfinite().all():
         raise AttackError("the attack diverged: its result holds NaN or infinity")
     certified = None if result.certified is None else torch.as_tensor(result.certified).cpu()
+    inputs = observation.space.snap(inputs) if isinstance(observation.space, TextSpace) else inputs
     return dataclasses.replace(result, inputs=inputs.contiguous(), labels=labels, certified=certified)

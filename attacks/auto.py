@@ -9,8 +9,11 @@ from fedsim.attacks.evidence import Evidence
 from fedsim.attacks.exact import solve, with_hulls
 from fedsim.attacks.labels import is_classifier
 from fedsim.attacks.search import Deadline
+from fedsim.attacks.tables import is_table, recover_rows
 from fedsim.core.errors import AttackError
 
+SPECIALISTS = ((is_table, recover_rows),)
+"""Attacks made for one kind of data or model, each with its test of whether it applies."""
 OVERFULL_SAMPLES = 128
 MAX_UNROLLED = 4
 """Local steps that are worth replaying. Each costs as much as a whole search at the midpoint, or more.
@@ -26,6 +29,14 @@ class Auto(BuiltinAttack):
         evidence, recipe = rounds[0], Recipe(steps=self.budget(rounds))
         recipe = dataclasses.replace(recipe, samples=OVERFULL_SAMPLES) if evidence.overfull else recipe
         notes, found = evidence.notes, {}
+        for applies, specialist in SPECIALISTS:
+            if applies(evidence):
+                try:
+                    return specialist(rounds, recipe, deadline)
+                except AttackError as reason:
+                    if evidence.observation.space.discrete:
+                        raise
+                    notes.append(f"The attack made for this kind of model gave no result: {reason}.")
         if evidence.samples == 1 and any(layer.convolution for layer in evidence.structure.layers):
             try:
                 if (solved := recover_one(evidence, deadline.share(0.2))).settled:

@@ -62,6 +62,7 @@ class BuiltinAttack(ABC):
             inputs=inputs if found.settled else observation.space.snap(inputs),
             labels=found.labels,
             certified=found.certified,
+            confidence=found.confidence,
             residual=found.misfit,
             notes=tuple(dict.fromkeys(rounds[0].notes)),
         )

@@ -82,6 +82,7 @@ class Candidate:
     settled: bool = False
     """Solved for, so that gradient matching would not improve it."""
     certified: Tensor | None = None
+    confidence: Tensor | None = None
 
 
 def match(rounds: Sequence[Evidence], recipe: Recipe, deadline: Deadline, start: Candidate | None = None) -> Candidate:

@@ -112,7 +112,7 @@ def examine(observation: Observation, device: torch.device) -> Evidence:
         sent = {key: value for key, value in sent.items() if value.any()}  # frozen layers
     if not any(value.any() for value in sent.values()):
         raise AttackError("the update holds no gradient of any parameter")
-    structure = find_structure(model, sent, observation.space.shape, protocol.samples or 1)
+    structure = find_structure(model, sent, observation.space, protocol.samples or 1)
     defenses = [defense["name"] for defense in protocol.defenses or ()]
     evidence = Evidence(
         observation=observation,
@@ -146,10 +146,10 @@ def examine(observation: Observation, device: torch.device) -> Evidence:
         evidence.notes.append(f"The update is noisy: its signal-to-noise ratio is {level}.")
     if _ran_in_evaluation_mode(evidence):
         evidence.notes.append("The gradient shows that BatchNorm ran in evaluation mode, so the attack did the same.")
-        evidence.structure = find_structure(model.eval(), sent, observation.space.shape, protocol.samples or 1)
+        evidence.structure = find_structure(model.eval(), sent, observation.space, protocol.samples or 1)
     evidence.samples = _count_samples(evidence)
     if evidence.samples != (protocol.samples or 1):
-        evidence.structure = find_structure(model, sent, observation.space.shape, evidence.samples)
+        evidence.structure = find_structure(model, sent, observation.space, evidence.samples)
     if undone:
         _sharpen(evidence, undone)
     return evidence

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from fedsim.attacks.calls import DROPOUTS, Call, intercept, pair
 from fedsim.attacks.surrogates import Convolution
+from fedsim.core.spaces import Space, examples
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Structure:
     """Multiplications in one sample's forward pass, roughly."""
 
 
-def find_structure(model: nn.Module, observed: Collection[str], shape: tuple[int, ...], batch: int) -> Structure:
+def find_structure(model: nn.Module, observed: Collection[str], space: Space, batch: int) -> Structure:
     """Watch one forward pass. A convolution with fewer patches in the `batch` than it has channels counts as linear."""
     names = {id(parameter): key for key, parameter in model.named_parameters() if key in observed}
     uses: Counter[str] = Counter()
@@ -107,9 +108,10 @@ def find_structure(model: nn.Module, observed: Collection[str], shape: tuple[int
         return result
 
     device = next(model.parameters()).device
-    inputs = torch.randn(probe, *shape, generator=torch.Generator().manual_seed(0)).to(device)
+    inputs = examples(space, 2 * probe - 1).to(device)
+    inputs, others = inputs[:probe], inputs[probe:] if space.discrete else 2 * inputs[probe:] + 1
     with torch.no_grad():
-        changed = intercept(model, torch.cat([inputs[:1], 2 * inputs[1:] + 1]), watch)
+        changed = intercept(model, torch.cat([inputs[:1], others]), watch)
         for seen in (uses, candidates, costs):
             seen.clear()
         kept = 1.0

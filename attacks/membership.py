@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from fedsim.attacks.priors import Domain
 from fedsim.core.losses import apply_loss
 from fedsim.core.observation import Observation
-from fedsim.core.spaces import Space
+from fedsim.core.spaces import GraphSpace, Space, TextSpace
 from fedsim.core.tensors import Tensors, norm
 
 SPREAD = 1.5
@@ -23,11 +23,15 @@ SPIKES = 0.25
 
 def make_canaries(space: Space, classes: int, count: int) -> tuple[Tensor, Tensor]:
     """Valid records of pure noise. They are unlike the data and each other, so their gradients stand out."""
-    domain = Domain(space, torch.device("cpu"))
-    inputs = (SPREAD * torch.randn(count, *space.shape) + domain.start(1, 0.0)).clamp(domain.low, domain.high)
-    ties = 1e-3 * torch.rand(inputs.shape)  # among the categories that the box has cut to the same height
+    if isinstance(space, TextSpace | GraphSpace):
+        inputs = space.random(count)
+    else:
+        domain = Domain(space, torch.device("cpu"))
+        inputs = (SPREAD * torch.randn(count, *space.shape) + domain.start(1, 0.0)).clamp(domain.low, domain.high)
+        ties = 1e-3 * torch.rand(inputs.shape)  # among the categories that the box has cut to the same height
+        inputs = space.snap(inputs - ties)
     labels = torch.randperm(count) % (classes or 2)
-    return space.snap(inputs - ties), labels if classes else FAR_AMOUNT * (2.0 * labels - 1)
+    return inputs, labels if classes else FAR_AMOUNT * (2.0 * labels - 1)
 
 
 class CanaryScores:

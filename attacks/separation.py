@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 import torch
+from torch.nn import functional as F
 
 from fedsim.attacks.certificate import certify
 from fedsim.attacks.coordinates import match_coordinates
@@ -19,6 +20,8 @@ from fedsim.core.errors import AttackError
 
 CROWDED = 0.22
 """Beyond this many samples a live unit, unmixing from a random start finds nothing, and matching must lead."""
+ROOMY = 0.25
+"""Up to this many, unmixing alone usually finds every row of a table."""
 HOPELESS = 0.7
 """Beyond this many, even matching in the hull finds nothing that plain matching would not."""
 PATIENCE = 4
@@ -61,11 +64,7 @@ def find_samples(
     settled = exact or (invertible and cut.last is not None and clean and whole and unmixed.error < NEARLY)
     found = lift(cut, unmixed.coordinates, recipe.steps, deadline.share(0.95 if settled else 0.3), exact=exact)
     if settled:
-        certified = certify(cut, unmixed) if transparent else None
-        if certified is not None and certified.any():
-            evidence.notes.append(f"The update itself proves {int(certified.sum())} of them exact.")
-        return dataclasses.replace(found, settled=True, certified=certified)
-
+        return _finished(cut, unmixed, found)
     doubt = min(0.1, DOUBT_PER_ERROR * unmixed.errors.median().item()) if invertible else 0.5
     if cut.last is None:  # the samples' lengths are still unknown, and only real labels pin them down
         doubt, recipe = 0.5, dataclasses.replace(recipe, labels="joint", hull=None)
@@ -74,6 +73,40 @@ def find_samples(
     if not second:
         return refined
     return min(refined, match_in_hull(rounds, cut, recipe, deadline), key=lambda candidate: candidate.cost)
+
+
+def find_exactly(
+    rounds: list[Evidence], recipe: Recipe, deadline: Deadline, near: Candidate | None = None
+) -> Candidate | None:
+    """Every sample or nothing. Either from scratch, or by the exact step from inputs that are `near` the truth."""
+    evidence = rounds[0]
+    try:
+        cut = find_cut(evidence, deadline, affine=True) if not evidence.intervals else None
+    except AttackError:
+        return None
+    if not (cut and cut.spectrum.clean and cut.scaling and cut.last is not None) or cut.rank != evidence.samples:
+        return None
+    unmixer = Unmixer(cut)
+    if near:
+        features = F.pad(near.inputs.flatten(1) * cut.scaling[0] + cut.scaling[1], (0, 1), value=1.0)
+        mixing = cut.right @ torch.linalg.pinv(features.double() @ cut.basis.T)
+        start = unmixer.separate(F.normalize(mixing, dim=0), 1, deadline, warm=True, frozen=cut.live.new_ones(1))
+        found = _finish(unmixer, start, deadline)
+    elif cut.rank <= ROOMY * unmixer.units or cut.rank == 1:
+        found = separate_and_repair(cut, deadline)
+    else:
+        return None
+    if not (found.errors < SOLVED).all() or (cut.layer is output_layer(evidence) and cut.rank > 1):
+        return None
+    evidence.notes.append(f"Searched the {cut.name} and separated {cut.rank} of {cut.rank} samples.")
+    return _finished(cut, found, lift(cut, found.coordinates, recipe.steps, deadline))
+
+
+def _finished(cut: Cut, unmixed: Unmixed, found: Candidate) -> Candidate:
+    certified = certify(cut, unmixed) if cut.scaling else None
+    if certified is not None and certified.any():
+        cut.evidence.notes.append(f"The update itself proves {int(certified.sum())} of them exact.")
+    return dataclasses.replace(found, settled=True, certified=certified)
 
 
 def match_in_hull(rounds: list[Evidence], cut: Cut, recipe: Recipe, deadline: Deadline) -> Candidate:

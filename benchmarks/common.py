@@ -83,7 +83,7 @@ def model(data, name, seed, epochs=0):
 def observe(net, inputs, labels, *, snr=None, keep=None, seed=0):
     """One batch's gradient, with noise at `snr` dB or the share `keep` of its entries. The attack is told neither."""
     client = copy.deepcopy(net)
-    keys, parameters = zip(*client.named_parameters(), strict=True)
+    keys, parameters = zip(*((k, p) for k, p in client.named_parameters() if p.requires_grad), strict=True)
     update = dict(zip(keys, torch.autograd.grad(cross_entropy(client(inputs), labels), parameters), strict=True))
     if snr is not None:
         std = torch.cat([value.flatten() for value in update.values()]).square().mean().sqrt() * 10 ** (-snr / 20)

@@ -1,4 +1,4 @@
-"""DP-SGD's gradient through Opacus: each sample's is clipped, and their sum is noised."""
+"""DP-SGD's gradient: each sample's is clipped, and their sum is noised."""
 
 import copy
 import math
@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from fedsim.clients.training import Backward
 from fedsim.core.errors import InputError, abridge, users_code
-from fedsim.core.losses import Loss, each_loss
+from fedsim.core.losses import Loss, apply_loss, each_loss
 from fedsim.core.seeds import seeded
 from fedsim.core.tensors import norm
 from fedsim.defenses.budget import Budget
@@ -39,13 +39,16 @@ def without_batch_norm(model: nn.Module) -> int:
 
 
 class PrivateModel:
-    """A copy of a model with Opacus's hooks on it."""
+    """A copy of a model with Opacus's hooks on it. Where they do not serve, the samples take turns."""
 
     def __init__(self, model: nn.Module, loss: Loss = cross_entropy) -> None:
         from opacus.grad_sample import GradSampleHooksFastGradientClipping  # slow, so only when asked for
 
         self.model, self.loss = copy.deepcopy(model), loss
         self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self._hooked = suits_opacus(model)
+        if not self._hooked:
+            return
         layers = [layer for layer in self.model.modules() if _trains(layer)]
         for layer in layers:
             layer.training = True  # Opacus passes over a layer in evaluation mode
@@ -59,8 +62,8 @@ class PrivateModel:
 
     def clipped_sum(self, inputs: Tensor, labels: Tensor, max_norm: float) -> list[Tensor]:
         """One backward pass finds each sample's norm. A second sums the gradients, weighted by their clipping."""
-        if not len(labels):
-            return [torch.zeros_like(parameter) for parameter in self.parameters]
+        if not (self._hooked and len(labels)):
+            return self._one_by_one(inputs, labels, max_norm)
         inputs = inputs.detach().requires_grad_()
         self._hooks.max_grad_norm = max_norm
         self._hooks.enable_hooks()
@@ -70,6 +73,16 @@ class PrivateModel:
             self._hooks.disable_hooks()
             weighted = (losses * self._hooks.get_clipping_coef()).sum()
             return list(torch.autograd.grad(weighted, self.parameters, materialize_grads=True))
+
+    def _one_by_one(self, inputs: Tensor, labels: Tensor, max_norm: float) -> list[Tensor]:
+        totals = [torch.zeros_like(parameter) for parameter in self.parameters]
+        for row in range(len(labels)):
+            loss = apply_loss(self.loss, self.model(inputs[row : row + 1].clone()), labels[row : row + 1])
+            own = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+            factor = min(1.0, max_norm / (nn.utils.get_total_norm(own).item() + 1e-6))
+            for total, part in zip(totals, own, strict=True):
+                total.add_(part, alpha=factor)
+        return totals
 
     def backward(self, budget: Budget, entropy: bool) -> Backward:
         def private(inputs: Tensor, labels: Tensor) -> None:
@@ -110,6 +123,10 @@ def check_private(model: nn.Module, inputs: Tensor, labels: Tensor, loss: Loss =
     """Compare with clipping by hand. A weight used outside its layer, or samples that mix, would void ε in silence."""
     from opacus.validators import ModuleValidator
 
+    if not suits_opacus(model):
+        with users_code("dp_sgd: the model cannot take one sample at a time"):
+            PrivateModel(model, loss).clipped_sum(inputs, labels, 1.0)
+        return
     if errors := ModuleValidator.validate(copy.deepcopy(model).train()):
         raise InputError(f"dp_sgd: Opacus cannot train this model: {abridge(errors, 1)}")
     plain = copy.deepcopy(model)
@@ -129,6 +146,13 @@ def check_private(model: nn.Module, inputs: Tensor, labels: Tensor, loss: Loss =
             found = torch.cat([part.flatten() for part in private.clipped_sum(inputs, labels, bound)])
     if not norm({"error": found - expected}) <= 2e-3 * norm({"sum": expected}):
         raise InputError("dp_sgd: Opacus clips this model's gradients wrongly. Is a weight used outside its own layer?")
+
+
+def suits_opacus(model: nn.Module) -> bool:
+    """Not with recurrence, embeddings, attention or graphs, where its hooks cannot tell the samples apart."""
+    layers = [layer for layer in model.modules() if _trains(layer)]
+    foreign = (isinstance(layer, nn.RNNBase | nn.Embedding) or list(layer.children()) for layer in layers)
+    return not (model._forward_pre_hooks or any(foreign))
 
 
 def _trains(layer: nn.Module) -> bool:

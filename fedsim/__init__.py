@@ -7,10 +7,11 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-# Flower reads these when it is imported, and child processes inherit them.
+# Flower and the model hub read these when they are imported, and child processes inherit them.
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
 os.environ["FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 if TYPE_CHECKING:
     from fedsim.api import Run, attack, run

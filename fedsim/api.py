@@ -22,7 +22,7 @@ from fedsim.core.losses import Loss
 from fedsim.core.observation import Reconstruction
 from fedsim.core.seeds import threads
 from fedsim.core.spaces import Space, describe_inputs
-from fedsim.experiment.captured import observe_update
+from fedsim.experiment.captured import describe_text, observe_update
 from fedsim.experiment.design import Given
 from fedsim.experiment.folder import GALLERY, REPORT, load_results
 from fedsim.experiment.run import Request, draw_report, start_run
@@ -139,6 +139,7 @@ def attack(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     schema: str | Path | None = None,
+    tokenizer: Any = None,
     batch_size: int | None = None,
     loss: str | Loss = "cross_entropy",
     optimizer: Literal["sgd", "adam", "adamw"] | None = None,
@@ -160,7 +161,7 @@ def attack(
             raise InputError("An observation holds all that the attack needs. Give only the method.")
         seen = load_observation(Path(target))
     else:
-        space = describe_inputs(input_shape, mean, std, schema)
+        space = describe_text(tokenizer, input_shape) if tokenizer else describe_inputs(input_shape, mean, std, schema)
         trained = after.state_dict() if isinstance(after, nn.Module) else after
         training = {"samples": batch_size, "optimizer": optimizer, "lr": lr, "steps": steps}
         seen = observe_update(target, space, gradient=gradient, after=trained, loss=loss, training=training)

@@ -144,7 +144,8 @@ def attack(
     input_shape: Annotated[str | None, _option("The shape of one sample, such as 3,32,32.")] = None,
     mean: Annotated[str | None, _option("For images in [0, 1]: each channel's mean.")] = None,
     std: Annotated[str | None, _option("For images in [0, 1]: each channel's deviation.")] = None,
-    schema: Annotated[Path | None, _option("For tables: how the columns are encoded, in JSON.")] = None,
+    schema: Annotated[Path | None, _option("How the inputs are encoded, as in a run's schema.json.")] = None,
+    tokenizer: Annotated[str | None, _option("For text: hf:NAME. Default: that of an hf: model.")] = None,
     batch_size: Annotated[int | None, _option("Distinct samples behind the update. Default: estimated.", min=1)] = None,
     loss: Annotated[
         str | None, _option("cross_entropy (default), nll, mse, l1, huber, bce, or FILE.py:function.")
@@ -177,6 +178,7 @@ def attack(
         mean=mean,
         std=std,
         schema=schema,
+        tokenizer=tokenizer,
         batch_size=batch_size,
         loss=loss,
     )

@@ -9,6 +9,7 @@ from typing import Literal
 
 import safetensors
 import safetensors.torch
+import torch
 from pydantic import BaseModel, Field
 from torch import nn
 
@@ -38,13 +39,13 @@ class _Header(BaseModel):
 class Archive:
     """Saves observations of one architecture, which is captured once. Without a `model` none is stored."""
 
-    def __init__(self, model: nn.Module | None, shape: tuple[int, ...]) -> None:
+    def __init__(self, model: nn.Module | None, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> None:
         self._graph: Graph | None = None
         self._constants: Tensors = {}
         self.no_graph: str | None = None
         try:
             if model is not None:
-                self._graph, self._constants = capture(model, shape)
+                self._graph, self._constants = capture(model, torch.zeros(2, *shape, dtype=dtype))
         except Exception as error:  # the run goes on; a replay then needs --model
             self.no_graph = blame(error)
 

@@ -17,7 +17,7 @@ from fedsim.core import wire
 from fedsim.core.errors import InputError, blame, explain
 from fedsim.core.losses import Loss, build_loss, recognise
 from fedsim.core.observation import Observation, Protocol
-from fedsim.core.spaces import describe_inputs
+from fedsim.core.spaces import describe_inputs, examples
 from fedsim.core.tensors import Tensors, fault, floating
 from fedsim.models import adopt, try_model
 from fedsim.server.archive import Archive
@@ -48,10 +48,11 @@ def record(
     kept. `training` has what the server knows of local training: ``optimizer``, ``lr``, ``momentum``,
     ``weight_decay``, ``batch_size``, ``steps`` and ``samples``.
     """
-    space, model = describe_inputs(input_shape, mean, std, schema), adopt(copy.deepcopy(model)).train()
+    space = describe_inputs(input_shape, mean, std, schema)
+    model = adopt(copy.deepcopy(model), space).train()
     with torch.random.fork_rng(devices=[]):
-        try_model(model, torch.randn(2, *space.shape))
-        archive = Archive(model, space.shape)
+        try_model(model, examples(space, 2))
+        archive = Archive(model, space.shape, space.dtype)
     if sends not in ("weights", "difference", "gradient") or clients < 1:
         raise InputError('sends must be "weights", "difference" or "gradient", and clients at least 1.')
     try:

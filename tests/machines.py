@@ -34,14 +34,11 @@ def has_namespaces():
     return os.geteuid() == 0 and works("unshare", "--net", "--mount", "ip", "link", "set", "lo", "up")
 
 
-def traced(command, log):
-    """The command under strace, which writes every address that it or a child turns to into `log`."""
-    strace = ("strace", "--follow-forks", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto", "-e", "signal=none")
-    return [*strace, "-o", log, *command] if works(*strace, "true") else command
-
-
-def addresses(log):
-    return set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', log.read_text()))
+def unroutable(snmp):
+    """From a namespace's ``net/snmp`` and ``net/snmp6``: connections and packets that had nowhere to go."""
+    names, values = ([word for line in snmp.splitlines()[side:12:2] for word in line.split()] for side in (0, 1))
+    counts = dict(zip(names, values, strict=True))
+    return sum(map(int, [counts["OutNoRoutes"], counts["NoPorts"], *re.findall(r"Ip6OutNoRoutes\s+(\d+)", snmp)]))
 
 
 def until(condition, seconds=120):
@@ -60,6 +57,7 @@ class Machine:
         self.env = {key: value for key, value in os.environ.items() if not key.startswith(("FLWR_", "RAY_"))}
         self.env |= {
             "TEST_MACHINE": self.mark,
+            "PYTHONUNBUFFERED": "1",
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         }
         self.env = {key: value for key, value in self.env.items() if not key.lower().endswith("_proxy")}
@@ -90,6 +88,9 @@ class Machine:
         process = self.start(*command, **settings)
         assert process.wait(300) == status, process.log.read_text()
         return process.log.read_text()
+
+    def outside_calls(self):
+        return unroutable("".join(path.read_text() for path in sorted(Path(f"/proc/{self.pid}/net").glob("snmp*"))))
 
     def listens(self, port):
         probe = f"import socket; socket.create_connection(('127.0.0.1', {port}))"

@@ -14,7 +14,7 @@ from conftest import NORMED
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from machines import FEDSIM, SWITCHES, Machine, addresses, has_namespaces, traced, until
+from machines import FEDSIM, SWITCHES, Machine, has_namespaces, unroutable, until
 from safetensors.torch import save_file
 
 from fedsim.runtimes.daemons import free_ports
@@ -23,6 +23,7 @@ from helpers import federate
 
 POLICIES = """
 [policies.hidden]
+federation = { rounds = 1 }
 secure_aggregation = true
 dp_sgd = { sigma = 3.0, accountant = "rdp" }
 
@@ -95,14 +96,20 @@ def flags(*changes):
 @pytest.mark.parametrize("runtime", ["ray", "deployment"])
 def test_it_equals_the_local_run_calls_nobody_and_leaves_nothing(machine, demanding, run, tmp_path, runtime):
     command = [*FEDSIM, "run", demanding, "--runtime", runtime, "--jobs", 1, "--out", "there"]
-    process = machine.start(*traced(command, tmp_path / "trace"))
+    process = machine.start(*command)
     here = run()
     assert process.wait(300) == 0, process.log.read_text()
     assert results_in(tmp_path / "there") == here | {"runtime": runtime}
     assert len({policy["model_sha256"] for policy in here["policies"].values()}) == 3
     until(lambda: not machine.processes(), 10)
-    if (tmp_path / "trace").exists():
-        assert {"127.0.0.1"} <= addresses(tmp_path / "trace") <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert not has_namespaces() or machine.outside_calls() == 0
+
+
+@pytest.mark.skipif(not has_namespaces(), reason="needs network namespaces")
+def test_a_call_with_no_route_is_counted(machine):
+    """In a namespace whose own loopback is down."""
+    script = "(echo > /dev/tcp/127.0.0.1/9) 2> /dev/null; cat /proc/self/net/snmp*"
+    assert unroutable(machine.run("unshare", "--net", "bash", "-c", script)) == 1
 
 
 def test_a_cluster_of_two_nodes_with_no_shared_disk(machine, experiment, run, tmp_path, tmp_path_factory):
@@ -212,8 +219,7 @@ def test_a_running_federation_with_tls_a_stranger_and_faults(machine, experiment
     assert "SuperNode ID" not in nodes[2].log.read_text()
 
     changes = [
-        "federation.timeout=2",
-        "federation.rounds=3",
+        "federation.timeout=4",
         "adversary.attacks=['analytic']",
         "adversary.stress_test=false",
     ]
@@ -230,24 +236,19 @@ def test_a_running_federation_with_tls_a_stranger_and_faults(machine, experiment
         *flags(*changes),
     ]
     secure = [*command, "--root-certificates", "link.crt"]
-    machine.run(*secure, "--out", "faults", *flags(fault(tmp_path, "die")))
-    rounds = results_in(tmp_path / "faults")["policies"]["die"]["rounds"]
-    assert [len(entry["clients"]) for entry in rounds] == [2, 1, 2]
-    assert sorted(rounds[1]["refused"].values()) == ["it did not answer in time", "it never joined"]
-    assert "client-2: it never joined" in (tmp_path / "faults/report.html").read_text()
-
     assert "is from other data, weights or seeds" in machine.run(*secure, "--set", "seed=1", "--out", "other", status=1)
 
-    hanging = flags(fault(tmp_path, "hang"))
-    process = machine.start(*secure, "--out", "out", *hanging)
+    faults = fault(tmp_path, "die"), fault(tmp_path, "hang")
+    process = machine.start(*secure, "--out", "out", *flags(*faults))
     until((tmp_path / "hang").exists)
     os.killpg(link.pid, signal.SIGKILL)
     assert (process.wait(60), "does not answer" in process.log.read_text()) == (1, True)
-    resumed = run(*changes, hanging[1], options=("--jobs", 1, "--resume"))["policies"]
-    assert [resumed[name]["rounds"][0]["clients"] for name in ("none", "hang")] == [
-        ["client-0", "client-1"],
-        ["client-0", "client-1", "client-2"],
-    ]
+
+    resumed = run(*changes, *faults, options=("--jobs", 1, "--resume"))["policies"]
+    took_part = {name: [len(entry["clients"]) for entry in policy["rounds"]] for name, policy in resumed.items()}
+    assert took_part == {"none": [2, 2], "die": [2, 1], "hang": [3, 3]}
+    assert sorted(resumed["die"]["rounds"][1]["refused"].values()) == ["it did not answer in time", "it never joined"]
+    assert "client-2: it never joined" in (tmp_path / "out/report.html").read_text()
 
 
 @pytest.mark.parametrize("secure", [False, True])

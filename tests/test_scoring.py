@@ -6,14 +6,14 @@ from fedsim.core.observation import Reconstruction
 from fedsim.core.results import Attempt, Score
 from fedsim.core.spaces import ArraySpace, Category, ImageSpace, Number, TableSpace
 from fedsim.data.dataset import Client, Rows
-from fedsim.scoring.measures import judge_for
+from fedsim.kinds import kind_of
 from fedsim.scoring.score import score
 from fedsim.scoring.significance import ALPHA, Guess, p_values
 from fedsim.scoring.verdict import decide, find_worst
 from helpers import digits, make
 
-IMAGES = judge_for(ImageSpace(shape=(1, 14, 14), mean=(0,), std=(1,)), Scoring())
-TABLE = judge_for(TableSpace(columns=(Number(name="age"), Category(name="sex", values=("f", "m")))), Scoring())
+IMAGES = kind_of(ImageSpace(shape=(1, 14, 14), mean=(0,), std=(1,)), Scoring())
+TABLE = kind_of(TableSpace(columns=(Number(name="age"), Category(name="sex", values=("f", "m")))), Scoring())
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_tables_are_scored_by_column_and_a_common_row_is_no_recovery():
 def test_plain_arrays_are_scored_by_relative_error():
     truth = Rows(torch.eye(3)[:2], torch.zeros(2))
     guess = truth.inputs * torch.tensor([[1.1], [1.3]])
-    result = scored(judge_for(ArraySpace(shape=(3,)), Scoring()), guess, truth, Rows(torch.eye(3)[2:], torch.zeros(1)))
+    result = scored(kind_of(ArraySpace(shape=(3,)), Scoring()), guess, truth, Rows(torch.eye(3)[2:], torch.zeros(1)))
     assert (result.recovered, result.most_exposed, result.quality) == (1, pytest.approx(10), pytest.approx(20))
 
 

@@ -60,6 +60,13 @@ class Data(Table):
     decimal: Literal[".", ","] | None = None
     day_first: bool | None = None
     encoding: str = "utf-8"
+    # Text
+    text: str | None = None
+    tokenizer: str | None = Field(default=None, pattern="^hf:")
+    length: int | None = Field(default=None, ge=1, le=8192)
+    # Sequences and graphs
+    sequences: bool = False
+    max_nodes: PositiveInt | None = None
     # Images
     size: Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | None = None
     mean: list[float] | None = None
@@ -99,6 +106,9 @@ class Scoring(Table):
     cells: float = Field(default=0.9, gt=0, le=1)
     tolerance: PositiveFloat = 0.319
     relative_error: PositiveFloat = 0.2
+    rouge: float = Field(default=80.0, gt=0, le=100)
+    node_types: float = Field(default=0.9, gt=0, le=1)
+    edge_auc: float = Field(default=0.9, gt=0.5, le=1)
 
 
 class Goal(Table):
@@ -119,6 +129,14 @@ class Experiment(Table):
     scoring: Scoring = Scoring()
     policies: dict[str, Policy] = Field(default={}, validate_default=True)
     goal: Goal | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _text_has_its_own_model(cls, values: Any) -> Any:
+        match values:
+            case {"data": {"text": str()}} if isinstance(model := values.get("model", {}), dict):
+                return {**values, "model": {"name": "transformer"} | model}
+        return values
 
     @field_validator("policies", mode="before")
     @classmethod

@@ -24,6 +24,7 @@ class Pairs:
     quality: Tensor
     recovered: Tensor
     cells: Tensor | None = None
+    confidence: Tensor | None = None
 
     def shown(self) -> "Pairs":
         """At most `MAX_SHOWN`, evenly spread from the first to the last."""

@@ -67,3 +67,5 @@ class Reconstruction:
     """The attacker's own measure of misfit, from 0 for a guess that explains the update."""
     notes: tuple[str, ...] = ()
     """What the attack chose, and why."""
+    confidence: Tensor | None = None
+    """For a table, samples × columns: how sure the attacker is of each cell, from 0 to 1."""

@@ -18,6 +18,7 @@ from fedsim.core.errors import InputError, explain, suggest, users_code
 
 SETTINGS = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True)
 """How the constructor of a built-in attack, defense or model checks its settings."""
+HUB = "hf:"
 _PREFIX = "_fedsim_user_"
 
 
@@ -26,7 +27,10 @@ def is_plugin(name: str) -> bool:
 
 
 def anchor(name: str, folder: Path) -> str:
-    """Make the file in ``file.py:Name`` relative to `folder`. Other names pass unchanged."""
+    """Make the file in ``file.py:Name``, or the folder in ``hf:FOLDER``, relative to `folder`."""
+    if name.startswith(HUB):
+        place = folder / Path(name.removeprefix(HUB)).expanduser()
+        return f"{HUB}{place.resolve()}" if place.is_dir() else name
     file, _, attribute = name.rpartition(":")
     return f"{folder / Path(file).expanduser()}:{attribute}" if file.endswith(".py") else name
 
@@ -72,6 +76,13 @@ def create(
     if not callable(getattr(instance, method, None)):
         raise InputError(f"The {kind} {name!r} has no method {method}().")
     return instance
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(f'{purpose} needs the extra "{extra}": pip install ".[{extra}]" in the clone.') from error
 
 
 def imported_files() -> dict[str, Path]:

@@ -30,6 +30,8 @@ class Score(BaseModel):
     decoy_quality: float
     labels_right: float
     ssim: float | None = None
+    rouge2: float | None = None
+    node_types: float | None = None
     columns: dict[str, float] | None = None
     decoy_columns: dict[str, float] | None = None
 

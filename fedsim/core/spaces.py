@@ -1,16 +1,32 @@
 """What the inputs of a model look like. Every party to a federation knows this, the server included."""
 
+import json
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 from torch import Tensor
 
 from fedsim.core.errors import InputError, explain, reading
+from fedsim.core.seeds import seeded
+
+TOLERANCE = 0.319
+"""In deviations: how near a number in a table must be to count as right, as in TabLeak (Vero et al., 2023)."""
+WORD = r"(?:[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+)"
+"""Chinese and Japanese have no spaces, so there each character counts as a word."""
 
 
 class _Frozen(BaseModel):
@@ -85,6 +101,10 @@ class _Space(_Frozen):
     target: Column | None = None
     """What the model predicts, where that is known: the names of the classes, or the unit of an amount."""
 
+    dtype: ClassVar[torch.dtype] = torch.float32
+    discrete: ClassVar[bool] = False
+    """Whether the model can take nothing between two valid samples."""
+
     def name_labels(self, labels: Tensor) -> list[str]:
         """In the user's own words or units."""
         if isinstance(self.target, Number) and labels.numel() == len(labels):
@@ -95,10 +115,7 @@ class _Space(_Frozen):
         return [" ".join(f"{value:.6g}" for value in row) for row in labels.view(len(labels), -1).tolist()]
 
 
-class ArraySpace(_Space):
-    """Real numbers of any shape, of which nothing more is known."""
-
-    kind: Literal["array"] = "array"
+class _Unbounded(_Space):
     shape: tuple[PositiveInt, ...] = Field(min_length=1)
 
     def bounds(self) -> tuple[Tensor, Tensor]:
@@ -106,6 +123,18 @@ class ArraySpace(_Space):
 
     def snap(self, inputs: Tensor) -> Tensor:
         return inputs
+
+
+class ArraySpace(_Unbounded):
+    """Real numbers of any shape, of which nothing more is known."""
+
+    kind: Literal["array"] = "array"
+
+
+class SequenceSpace(_Unbounded):
+    """Steps × channels."""
+
+    kind: Literal["sequence"] = "sequence"
 
 
 class ImageSpace(_Space):
@@ -159,12 +188,106 @@ class TableSpace(_Space):
         """The nearest valid rows."""
         return torch.cat([column.snap(block) for column, block in self.blocks(inputs)], dim=1)
 
+    def agree(self, first: Tensor, second: Tensor, tolerance: float = TOLERANCE) -> Iterator[Tensor]:
+        """For each column, where the two have the same cell."""
+        for (column, a), (_, b) in zip(self.blocks(first), self.blocks(second), strict=True):
+            if isinstance(column, Category):
+                yield a.argmax(-1) == b.argmax(-1)
+            else:
+                yield (a - b)[..., 0].abs() <= tolerance * column.spread
+
     def decode(self, inputs: Tensor) -> list[tuple[str, ...]]:
         """Rows of text in the user's own units."""
         return list(zip(*(column.decode(block) for column, block in self.blocks(inputs)), strict=True))
 
 
-Space = Annotated[ArraySpace | ImageSpace | TableSpace, Field(discriminator="kind")]
+class TextSpace(_Space):
+    """Token numbers: `start`, the text, `end`, and then padding."""
+
+    format: Literal[1] = 1
+    kind: Literal["text"] = "text"
+    name: str = "text"
+    shape: tuple[PositiveInt]
+    tokens: tuple[str, ...] = Field(min_length=2, repr=False)
+    """What each adds to a text, with any space before it. Empty for padding and the tokenizer's own marks."""
+    pad: int
+    start: tuple[int, ...] = ()
+    end: tuple[int, ...] = ()
+    dtype = torch.int64
+    discrete = True
+
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        return torch.zeros(self.shape), torch.full(self.shape, len(self.tokens) - 1.0)
+
+    def snap(self, inputs: Tensor) -> Tensor:
+        return inputs.round().long().clamp(0, len(self.tokens) - 1)
+
+    def decode(self, inputs: Tensor) -> list[str]:
+        return ["".join(self.tokens[number] for number in row).strip() for row in self.snap(inputs).tolist()]
+
+    def frame(self, texts: Sequence[Sequence[int]]) -> Tensor:
+        """Rows as the model takes them."""
+        room = self.shape[0] - len(self.start) - len(self.end)
+        rows = ([*self.start, *text[:room], *self.end] for text in texts)
+        return torch.tensor([row + [self.pad] * (self.shape[0] - len(row)) for row in rows])
+
+    def random(self, count: int) -> Tensor:
+        words = torch.tensor([number for number, token in enumerate(self.tokens) if token])
+        return self.frame(words[torch.randint(len(words), (count, *self.shape))].tolist())
+
+
+class GraphSpace(_Space):
+    """A row for each node: its type, one-hot, and then its edges. The rows of absent nodes are zero."""
+
+    format: Literal[1] = 1
+    kind: Literal["graph"] = "graph"
+    nodes: PositiveInt
+    """The most that a graph has."""
+    types: tuple[str, ...] = Field(min_length=1)
+    discrete = True
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.nodes, len(self.types) + self.nodes
+
+    def split(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of the types and of the adjacency matrix."""
+        return inputs[..., : len(self.types)], inputs[..., len(self.types) :]
+
+    def join(self, nodes: Tensor, edges: Tensor) -> Tensor:
+        """Smaller graphs are padded."""
+        missing = self.nodes - edges.shape[-1]
+        return torch.nn.functional.pad(torch.cat([nodes, edges], -1), (0, missing, 0, missing))
+
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        return torch.zeros(self.shape), torch.ones(self.shape)
+
+    def snap(self, inputs: Tensor) -> Tensor:
+        nodes, edges = self.split(inputs)
+        present = nodes.sum(2, keepdim=True) >= nodes.sum(2, keepdim=True).amax(1, keepdim=True).clamp(max=0.5)
+        links = ((edges + edges.mT > 1) & present & present.mT).triu(1)
+        types = torch.nn.functional.one_hot(nodes.argmax(2), len(self.types)) * present
+        return self.join(types.float(), (links | links.mT).float())
+
+    def random(self, count: int) -> Tensor:
+        """With about four edges at a node."""
+        links = (torch.rand(count, self.nodes, self.nodes) < min(0.5, 4 / self.nodes)).triu(1)
+        return self.snap(self.join(1 + torch.rand(count, self.nodes, len(self.types)), (links | links.mT).float()))
+
+
+Space = Annotated[
+    ArraySpace | SequenceSpace | ImageSpace | TableSpace | TextSpace | GraphSpace, Field(discriminator="kind")
+]
+
+
+def examples(space: Space, count: int) -> Tensor:
+    """Inputs to try a model on. They are always the same, and draw on no one else's random numbers."""
+    with seeded(0, "examples"):
+        return space.random(count) if isinstance(space, TextSpace | GraphSpace) else torch.randn(count, *space.shape)
+
+
+def real_arrays(shape: Sequence[int]) -> ArraySpace | SequenceSpace:
+    return (SequenceSpace if len(shape) == 2 else ArraySpace)(shape=tuple(shape))
 
 
 def describe_inputs(
@@ -174,20 +297,21 @@ def describe_inputs(
     shape = () if shape is None else tuple(shape)
     mean, std = (() if values is None else tuple(values) for values in (mean, std))
     if schema:
-        with reading(Path(schema), "a table's schema in JSON"):
-            table = TableSpace.model_validate_json(Path(schema).read_text(encoding="utf-8-sig"))
+        with reading(Path(schema), "a schema in JSON"):
+            document = {"kind": "table"} | json.loads(Path(schema).read_text(encoding="utf-8-sig"))
+            space: Space = TypeAdapter(Space).validate_python(document)
         if mean or std:
-            raise InputError("--schema describes a table, and --mean and --std describe images. Give one or the other.")
-        if shape and shape != table.shape:
-            raise InputError(f"{schema} describes {table.shape[0]} inputs, but --input-shape is {shape}.")
-        return table
+            raise InputError("--mean and --std describe images, and so do not go with --schema.")
+        if shape and shape != space.shape:
+            raise InputError(f"{schema} describes {math.prod(space.shape)} inputs, but --input-shape is {shape}.")
+        return space
     if not shape:
         raise InputError("Give --input-shape, the shape of one sample, such as 3,32,32.")
     if bool(mean) != bool(std) or (mean and len(shape) != 3):
         raise InputError("--mean and --std go together, and with an --input-shape of CHANNELS,HEIGHT,WIDTH.")
     try:
         given = {"shape": shape, "mean": mean, "std": std}
-        return ImageSpace.model_validate(given) if mean else ArraySpace(shape=shape)
+        return ImageSpace.model_validate(given) if mean else real_arrays(shape)
     except ValidationError as error:
         raise InputError(explain(error)) from error
 

@@ -11,7 +11,7 @@ import torch
 
 from fedsim.config import Data, Experiment
 from fedsim.core.errors import InputError
-from fedsim.core.plugins import anchor, is_plugin, resolve
+from fedsim.core.plugins import HUB, anchor, is_plugin, resolve
 from fedsim.core.spaces import ImageSpace
 from fedsim.data import sheets
 from fedsim.data.arrays import load_npz
@@ -19,6 +19,7 @@ from fedsim.data.augment import Augmenter
 from fedsim.data.catalogue import BUNDLED, TORCHVISION, open_torchvision
 from fedsim.data.dataset import FederatedData, Loaded, Rows, Samples
 from fedsim.data.files import find_files
+from fedsim.data.graphs import holds_graphs, load_graphs
 from fedsim.data.images import image_column, load_folders, load_parquet_images
 from fedsim.data.objects import Parts, call_source, class_names, load_objects, named_classes
 from fedsim.data.partition import DEFAULT_CLIENTS, deal
@@ -41,7 +42,9 @@ def load_data(experiment: Experiment, folder: Path, given: Any = None, clients: 
 
     Where neither the data nor the experiment says how many `clients` there are, there are up to that many.
     """
-    settings = experiment.data
+    settings, model = experiment.data, experiment.model.name
+    if tokenizer := settings.tokenizer or (model.startswith(HUB) and model):
+        settings = settings.model_copy(update={"tokenizer": anchor(tokenizer, folder)})
     found = _load(settings, folder, given, experiment.federation.clients or clients or DEFAULT_CLIENTS)
     parts, notes = found.loaded.parts, found.loaded.notes
     if found.sites:
@@ -114,7 +117,7 @@ def _load_files(settings: Data, folder: Path) -> _Found:
 def reader_of(path: Path) -> Callable[[list[Path], Data], Loaded]:
     suffix = path.suffix.lower()
     if path.is_dir():
-        return load_folders
+        return load_graphs if holds_graphs(path) else load_folders
     if suffix == ".npz":
         return load_npz
     if suffix == ".parquet" and image_column(path):
@@ -122,7 +125,7 @@ def reader_of(path: Path) -> Callable[[list[Path], Data], Loaded]:
     if suffix in sheets.SUFFIXES:
         return load_tables
     raise InputError(
-        f"Cannot tell how to read {path}. Expected a folder of images, .npz, {', '.join(sheets.SUFFIXES)}."
+        f"Cannot tell how to read {path}. Expected a folder of images or graphs, .npz, {', '.join(sheets.SUFFIXES)}."
     )
 
 

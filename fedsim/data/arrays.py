@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fedsim.config import Data
 from fedsim.core.errors import InputError, abridge, reading, suggest
 from fedsim.core.files import check_bytes
-from fedsim.core.spaces import ArraySpace, TableSpace
+from fedsim.core.spaces import Space, TableSpace, real_arrays
 from fedsim.data.dataset import Loaded, Samples
 from fedsim.data.images import image_space, normalise
 from fedsim.data.limits import MAX_ARRAY_BYTES, check_size, subsample
@@ -26,17 +26,17 @@ def load_npz(paths: list[Path], settings: Data) -> Loaded:
 def encode_arrays(parts: list[Samples], settings: Data) -> Loaded:
     """Images are told by shape and range, a matrix is a table, and the rest are plain arrays. Changes `parts`."""
     inputs = _first_inputs(parts)
-    if peak := _image_peak(inputs):
+    if not settings.sequences and (peak := _image_peak(inputs)):
         pictures = [replace(part, inputs=channels_first(part.inputs.div_(peak), settings)) for part in parts]
         return normalise(pictures, settings, [f"Read x as images with pixels from 0 to {peak}."])
-    space: TableSpace | ArraySpace
+    space: Space
     if inputs.ndim == 2:
         every = torch.cat([part.inputs for part in parts]) if len(parts) > 2 else inputs
         columns = tuple(fit_number(f"x{index}", values.numpy()) for index, values in enumerate(every.T))
         space = TableSpace(columns=columns)
         mean, std = torch.tensor([[column.mean, column.std] for column in columns], dtype=torch.float64).T
     else:
-        space, mean, std = ArraySpace(shape=inputs.shape[1:]), inputs.mean(), inputs.std().clamp(min=1e-12)
+        space, mean, std = real_arrays(inputs.shape[1:]), inputs.mean(), inputs.std().clamp(min=1e-12)
     return Loaded([replace(part, inputs=((part.inputs - mean) / std).float()) for part in parts], space)
 
 
@@ -50,7 +50,7 @@ def as_they_are(parts: list[Samples], settings: Data) -> Loaded:
         columns = tuple(c.model_copy(update={"mean": 0.0, "std": 1.0, "spread": c.std}) for c in fitted)
         return Loaded(parts, TableSpace(columns=columns), [note])
     if inputs.ndim != 4 or inputs.shape[1] not in (1, 3):
-        return Loaded(parts, ArraySpace(shape=inputs.shape[1:]), [note])
+        return Loaded(parts, real_arrays(inputs.shape[1:]), [note])
     low = torch.stack([part.inputs.amin((0, 2, 3)) for part in parts]).amin(0)
     high = torch.stack([part.inputs.amax((0, 2, 3)) for part in parts]).amax(0)
     if low.min() >= 0 and high.max() <= 1:
@@ -76,6 +76,7 @@ def pick_samples(name: object, arrays: list[NDArray[Any]], settings: Data) -> Sa
     check_size(len(kept), inputs.shape[1:])
     if not all(np.isfinite(array).all() for array in arrays if array.dtype.kind == "f"):
         raise InputError(f"{name} holds NaN or infinity.")
+    inputs = inputs[..., None] if settings.sequences and inputs.ndim == 2 else inputs
     labels, *sites = (column.ravel()[kept] for column in columns)
     exact = np.float64 if inputs.ndim == 2 else np.float32  # a table's columns may be large and narrow
     return Samples(torch.from_numpy(inputs[kept].astype(exact, copy=False)), labels, *map(as_names, sites))

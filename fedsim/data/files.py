@@ -10,6 +10,7 @@ from fedsim.config import MAX_CLIENTS, Data
 from fedsim.core.errors import InputError, suggest
 from fedsim.data import images, sheets
 from fedsim.data.columns import natural_order
+from fedsim.data.graphs import holds_graphs
 
 SUFFIXES = (*sheets.SUFFIXES, ".npz")
 _ROLES = {"train": r"train(ing)?|data$", "test": r"test(ing)?", "dev": r"val(id(ation)?)?|dev"}
@@ -54,8 +55,12 @@ def _expand(names: str | list[str], folder: Path, bundled: Sequence[str]) -> lis
 
 
 def _contents(path: Path) -> list[Path]:
-    """The tables or arrays in a folder, unless it is a folder of images."""
-    if not path.is_dir() or any(entry.suffix.lower() in images.SUFFIXES for entry in path.glob("*/**/*")):
+    """The tables or arrays in a folder, unless it is a folder of images or graphs."""
+    if (
+        not path.is_dir()
+        or holds_graphs(path)
+        or any(entry.suffix.lower() in images.SUFFIXES for entry in path.glob("*/**/*"))
+    ):
         return [path]
     files = [entry for entry in _entries(path) if entry.suffix.lower() in SUFFIXES and entry.is_file()]
     return [file for file in files if file.suffix.lower() != ".txt"] or files or [path]  # a note beside the data
@@ -63,13 +68,17 @@ def _contents(path: Path) -> list[Path]:
 
 def _split(folder: Path) -> tuple[list[Path], list[Path]] | None:
     """Entries named as a published split is: ``train.parquet``, ``adult.test``, or folders of class folders."""
-    entries = [e for e in _entries(folder) if e.suffix.lower() in SUFFIXES or any(s.is_dir() for s in e.glob("*"))]
+    entries = [e for e in _entries(folder) if e.suffix.lower() in SUFFIXES or _is_nested(e)]
     roles = {
         role: [entry for entry in entries if re.search(rf"(?<![a-z])({pattern})(?![a-z])", entry.name.lower())]
         for role, pattern in _ROLES.items()
     }
     train, test = roles["train"], roles["test"] or roles["dev"]
     return (train, test) if train and test and not set(train) & set(test) else None
+
+
+def _is_nested(path: Path) -> bool:
+    return holds_graphs(path) or any(entry.is_dir() for entry in path.glob("*"))
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -19,6 +19,7 @@ from fedsim.core.plugins import construct
 from fedsim.core.seeds import seeded, seeded_libraries
 from fedsim.data.arrays import as_they_are, encode_arrays, pick_samples
 from fedsim.data.dataset import Loaded, Samples
+from fedsim.data.graphs import Graph, encode_graphs, from_geometric
 from fedsim.data.images import Picture, decode
 from fedsim.data.limits import check_size, subsample
 from fedsim.data.sheets import as_text
@@ -88,6 +89,8 @@ def load_objects(parts: Parts, settings: Data) -> Loaded:
         label = settings.label or _find_key("label", _LABELS, list(map(str, read[0].columns)))
         frames = {name: as_text(frame, settings) for name, frame in zip(names, read, strict=True)}
         return encode_tables(frames, settings.model_copy(update={"label": label}), [])
+    if isinstance(read[0], list) and isinstance(read[0][0], Graph):
+        return encode_graphs(read, settings, [])
     if isinstance(read[0], list):
         return decode(read, settings.model_copy(update={"limit": None}), [])
     samples = [Samples(*part) for part in read]
@@ -126,6 +129,8 @@ def _read(value: Any, settings: Data) -> Any:
             "and labels, or a list or dict of them with one for each site."
         )
     items = _items(value, settings.limit)
+    if hasattr(items[0], "edge_index"):
+        return list(map(from_geometric, items))
     if isinstance(items[0], Mapping) and all(np.isscalar(cell) or cell is None for cell in items[0].values()):
         return pd.DataFrame(items)
     inputs, labels, sites = zip(*(_fields(item, settings) for item in items), strict=True)
@@ -191,6 +196,8 @@ def _is_pair(value: Any) -> bool:
 def _is_sample(value: Any) -> bool:
     if isinstance(value, Mapping):
         return "train" not in value
+    if hasattr(value, "edge_index") and not isinstance(value, torch.utils.data.Dataset):
+        return True
     single = isinstance(value, tuple | list) and value and isinstance(value[0], Tensor | np.ndarray | Image.Image)
     return bool(single) and not _is_pair(value)
 

@@ -5,11 +5,12 @@ Each becomes a frame of stripped text, indexed by line number, in which a missin
 
 import csv
 import warnings
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
+from typing import TextIO
 
 import pandas as pd
 import pyarrow.parquet as pq
@@ -83,15 +84,27 @@ def _text_lines(path: Path, settings: Data) -> Iterator[Line]:
         with path.open(encoding="utf-8-sig" if settings.encoding == "utf-8" else settings.encoding) as file:
             start = (file.read(200_000) + file.readline(4_000_000)).removeprefix("\ufeff").splitlines(keepends=True)
             delimiter = max(_DELIMITERS, key=lambda candidate: _regularity(start, candidate))
+            plain = delimiter == "\t" and _quotes_are_text(file)
             file.seek(0)
             lines = (line.removeprefix("\ufeff") for line in file)
-            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+            quoting = csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL
+            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, quoting=quoting)
             for row in reader:
                 yield reader.line_num, [cell.strip() for cell in row]
     except UnicodeError as error:
         raise InputError(
             f'{path} is not {settings.encoding} text ({error}). Set data.encoding, to "cp1252" or "utf-16" say.'
         ) from error
+
+
+def _quotes_are_text(file: TextIO) -> bool:
+    """A spreadsheet's TSV quotes whole cells. In a corpus, a sentence may simply begin with a quotation."""
+    file.seek(0)
+    try:
+        deque(csv.reader(file, delimiter="\t", strict=True), 0)
+    except csv.Error:
+        return True
+    return False
 
 
 def _workbook_lines(path: Path, settings: Data, notes: list[str]) -> Iterator[Line]:

@@ -6,15 +6,17 @@ from pathlib import Path
 
 import pandas as pd
 import torch
+from torch import Tensor
 
 from fedsim.config import Data
 from fedsim.core.errors import InputError, abridge, suggest
-from fedsim.core.spaces import Category, TableSpace
+from fedsim.core.spaces import Category, Space, TableSpace
 from fedsim.data.columns import encode_column, join_spellings
 from fedsim.data.dataset import Loaded, Samples
 from fedsim.data.limits import check_size, subsample
 from fedsim.data.sheets import read_sheet
 from fedsim.data.targets import read_amounts
+from fedsim.data.texts import encode_texts
 
 
 def load_tables(paths: list[Path], settings: Data) -> Loaded:
@@ -40,9 +42,21 @@ def encode_tables(texts: Mapping[str, pd.DataFrame], settings: Data, notes: list
     amounts = read_amounts(targets, settings)
     labels = join_spellings(targets) if amounts is None else amounts
     sites = join_spellings(table.pop(settings.site)) if settings.site else None
-    encoded = [found for name in table if (found := encode_column(table[name], settings, notes))]
+    space: Space
+    if settings.text:
+        if others := [name for name in table if name != settings.text]:
+            notes.append(f"The model reads the text alone, and not {abridge(map(repr, others))}.")
+        space, inputs = encode_texts(table[settings.text].tolist(), settings, notes)
+    else:
+        space, inputs = _encode_columns(first, table, settings, notes)
+    spans = [slice(*ends) for ends in pairwise(accumulate(map(len, frames.values()), initial=0))]
+    return Loaded([Samples(inputs[s], labels[s], None if sites is None else sites[s]) for s in spans], space, notes)
+
+
+def _encode_columns(name: str, table: pd.DataFrame, settings: Data, notes: list[str]) -> tuple[TableSpace, Tensor]:
+    encoded = [found for column in table if (found := encode_column(table[column], settings, notes))]
     if not encoded:
-        raise InputError(f"{first} has no usable column beside the label. {' '.join(notes)}")
+        raise InputError(f"{name} has no usable column beside the label. {' '.join(notes)} For text, set data.text.")
     space = TableSpace(columns=tuple(column for column, _ in encoded))
     check_size(len(table), space.shape)
     inputs = torch.zeros(len(table), *space.shape)
@@ -51,17 +65,16 @@ def encode_tables(texts: Mapping[str, pd.DataFrame], settings: Data, notes: list
             block.scatter_(1, torch.from_numpy(values)[:, None], 1.0)
         else:
             block[:, 0] = (torch.from_numpy(values) - column.mean) / column.std
-    spans = [slice(*ends) for ends in pairwise(accumulate(map(len, frames.values()), initial=0))]
-    return Loaded([Samples(inputs[s], labels[s], None if sites is None else sites[s]) for s in spans], space, notes)
+    return space, inputs
 
 
 def _tidy(
     name: str, frame: pd.DataFrame, known: list[str], label: str, settings: Data, notes: list[str]
 ) -> pd.DataFrame:
     """The rows and columns to use, under the names of the settings or else the `known` ones. Gaps are empty."""
-    keys = [label, *filter(None, [settings.site])]
-    if label == settings.site or set(keys) & set(settings.drop):
-        raise InputError("data.label, data.site and data.drop must name different columns.")
+    keys = [label, *filter(None, [settings.site, settings.text])]
+    if len(set(keys)) < len(keys) or set(keys) & set(settings.drop):
+        raise InputError("data.label, data.site, data.text and data.drop must name different columns.")
     wanted = [*keys, *settings.categories, *settings.numbers]
     spelling = {column.casefold(): column for column in (*known, *settings.drop, *wanted)}
     if len({str(column).casefold() for column in frame}) == frame.shape[1]:

@@ -53,7 +53,7 @@ def judge(bench: Bench, outcomes: Sequence[Outcome], control: Collection[str] | 
         for outcome in outcomes
         if outcome.attempt.reconstruction
     ]
-    chances, attempts = p_values(bench.judge, guesses, bench.setup.data.clients), [o.attempt for o in outcomes]
+    chances, attempts = p_values(bench.kind, guesses, bench.setup.data.clients), [o.attempt for o in outcomes]
     worst = find_worst(attempts, {place: o.closeness for place, o in enumerate(outcomes) if o.closeness is not None})
     verdict, reason = decide(attempts, worst, chances, broke(chances) if control is None else control)
     view = View(verdict=verdict, reason=reason, p_value=min(chances.values(), default=None), attempts=attempts)

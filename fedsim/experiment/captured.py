@@ -14,11 +14,13 @@ from torch import Tensor, nn
 from fedsim.core.errors import InputError, explain
 from fedsim.core.losses import Loss, build_loss, recognise
 from fedsim.core.observation import Observation, Protocol
+from fedsim.core.plugins import HUB
 from fedsim.core.seeds import seeded
-from fedsim.core.spaces import Space, describe_inputs
+from fedsim.core.spaces import Space, describe_inputs, examples
 from fedsim.core.tensors import Tensors, fault, floating, read_tensors
 from fedsim.data.columns import natural_order
 from fedsim.models import adopt, build_model, try_model
+from fedsim.models.pretrained import MAX_LENGTH, load_tokenizer, text_space
 from fedsim.models.weights import load_whole, unwrapped
 from fedsim.server.archive import load_observation
 
@@ -42,6 +44,7 @@ class Captured:
     schema: Path | None = None
     batch_size: int | None = None
     loss: str | None = None
+    tokenizer: str | None = None
 
 
 def observe(options: Captured) -> Observation:
@@ -50,7 +53,9 @@ def observe(options: Captured) -> Observation:
         raise InputError("Give --observation, or else --model, --weights and one of --gradient and --after.")
     shape = _numbers("--input-shape", options.input_shape, int)
     mean, std = _numbers("--mean", options.mean, float), _numbers("--std", options.std, float)
-    space, before = describe_inputs(shape, mean, std, options.schema), read_tensors(options.weights)
+    tokenizer = options.tokenizer or (options.model.startswith(HUB) and not (mean or options.schema) and options.model)
+    space = describe_text(tokenizer, shape) if tokenizer else describe_inputs(shape, mean, std, options.schema)
+    before = read_tensors(options.weights)
     model = _rebuild(options.model, space, before)
     before = unwrapped(before, model)
     load_whole(model, options.weights, before)
@@ -70,6 +75,14 @@ def observe(options: Captured) -> Observation:
         before=before,
         names=(path, options.weights),
     )
+
+
+def describe_text(tokenizer: Any, shape: Sequence[int] | None) -> Space:
+    """From a tokenizer of ``transformers``, or its name. The `shape` is the most tokens that a text has."""
+    if shape and (len(shape) != 1 or shape[0] < 1):
+        raise InputError(f"The --input-shape of a text is its most tokens, not {tuple(shape)}.")
+    found = load_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
+    return text_space(found, shape[0] if shape else MAX_LENGTH)
 
 
 def observe_update(
@@ -99,9 +112,9 @@ def observe_update(
         given = dict(zip(keys, given, strict=True))
     update = {key: value.detach().cpu() for key, value in given.items() if value is not None}
     before = before or {key: value.cpu() for key, value in model.state_dict().items()}
-    model = adopt(copy.deepcopy(model)).requires_grad_()  # what the client trained shows in the update's keys
+    model = adopt(copy.deepcopy(model), space).requires_grad_()  # the update's keys show what was trained
     with seeded(0, "trial"):
-        try_model(model, torch.randn(2, *space.shape))
+        try_model(model, examples(space, 2))
     if reason := fault(update, model.state_dict()):
         raise InputError(f"{names[0]} cannot be used: {reason}.")
     update = floating(update)
@@ -142,14 +155,14 @@ def _rebuild(name: str, space: Space, weights: Tensors) -> nn.Module:
 
     def build(classes: int) -> nn.Module:
         with seeded(0, "model"):
-            return build_model(name, {}, shape=space.shape, classes=classes).requires_grad_()
+            return build_model(name, {}, shape=space, classes=classes).requires_grad_()
 
     model = build(2)
     last, value = next(reversed(model.state_dict().items()), ("", torch.empty(0)))
     if last in weights and weights[last].ndim and weights[last].shape != value.shape:
         model = build(len(weights[last]))
     with seeded(0, "trial"):
-        try_model(model, torch.randn(2, *space.shape))
+        try_model(model, examples(space, 2))
     return model
 
 

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 from fedsim.core.errors import InputError, RunError
-from fedsim.core.plugins import with_imports
+from fedsim.core.plugins import HUB, anchor, with_imports
 from fedsim.core.seeds import derive
 from fedsim.experiment.deployed import MODULE, ORDERS, Orders
 from fedsim.experiment.federate import Cohort, Keep, Log
@@ -112,6 +112,8 @@ class Deployed:
         experiment: dict[str, Any] = setup.experiment.model_dump(mode="json", exclude={"seed", "goal"})
         experiment["data"] = {"source": "the sites", "augment": experiment["data"]["augment"]}
         experiment["model"]["weights"] = None
+        if setup.experiment.model.name.startswith(HUB):
+            experiment["model"]["name"] = anchor(setup.experiment.model.name, setup.folder)
         named: list[tuple[Any, ...]] = [
             (table, key, *table[key].rpartition(":")[::2]) for table, key in _names(experiment)
         ]

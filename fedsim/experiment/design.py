@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional as F
 
 from fedsim.attacks import Attack, build_attack
@@ -68,18 +68,18 @@ class Design:
         if not classes and loss in (F.cross_entropy, F.nll_loss):
             raise InputError('That loss is for classes, but the labels are amounts. Set data.task = "classification".')
         outputs = 1 if not classes or (settings.loss, classes) == ("bce", 2) else classes
-        factory = given.model or find_factory(anchor(settings.name, folder), space.shape, outputs)
+        factory = given.model or find_factory(anchor(settings.name, folder), space, outputs)
         start = (
             (settings.weights, read_tensors(folder / Path(settings.weights).expanduser())) if settings.weights else None
         )
-        blueprint = Blueprint(settings.name, factory, settings.args, start, settings.freeze)
+        blueprint = Blueprint(settings.name, factory, settings.args, space, start, settings.freeze)
         return Design(experiment, space, sizes, blueprint, loss, attacks, defenses)
 
-    def build(self, seed: int, example: Tensor) -> tuple[nn.Module, list[str]]:
-        """The initial model, which takes inputs like the `example`, and what fedsim changed in it."""
+    def build(self, seed: int) -> tuple[nn.Module, list[str]]:
+        """The initial model, and what fedsim changed in it."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            model, changes = self.blueprint.build(example)
+            model, changes = self.blueprint.build()
         if any(policy.dp_sgd for policy in self.experiment.policies.values()) and (count := without_batch_norm(model)):
             changes.append(f"For DP-SGD, {count} BatchNorm layer(s) became GroupNorm, under every policy.")
         return model, changes

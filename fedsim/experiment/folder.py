@@ -4,6 +4,7 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import numpy as np
@@ -23,6 +24,7 @@ REPORT = "report.html"
 REDACTED = "report-redacted.html"
 WORK = "unfinished"
 SCHEMA = "schema.json"
+_ARRAYS = ("inputs", "labels", "certified", "confidence")
 
 
 def check_free(out: Path | None) -> None:
@@ -75,13 +77,15 @@ def load_results(folder: Path) -> Results:
 
 def save_reconstruction(guess: Reconstruction, path: Path) -> None:
     certified = np.zeros(len(guess.inputs), dtype=bool) if guess.certified is None else guess.certified.numpy()
+    arrays = {key: value.numpy() for key in _ARRAYS if (value := getattr(guess, key)) is not None}
     with whole(path) as partial:
-        np.savez(partial, format=1, inputs=guess.inputs.numpy(), labels=guess.labels.numpy(), certified=certified)
+        np.savez(partial, allow_pickle=False, format=1, **arrays | {"certified": certified})
 
 
 def load_reconstruction(path: Path) -> Reconstruction:
     with reading(path, "a reconstruction"), np.load(path, allow_pickle=False) as arrays:
-        return Reconstruction(inputs=torch.from_numpy(arrays["inputs"]), labels=torch.from_numpy(arrays["labels"]))
+        fields: dict[str, Any] = {key: torch.from_numpy(arrays[key]) for key in _ARRAYS if key in arrays}
+    return Reconstruction(**fields)
 
 
 def pack_guess(guess: Reconstruction | str) -> bytes:
@@ -93,13 +97,9 @@ def pack_guess(guess: Reconstruction | str) -> bytes:
 
 
 def unpack_guess(packed: bytes) -> Reconstruction | str:
-    fields = safetensors.torch.load(packed)
+    fields: dict[str, Any] = safetensors.torch.load(packed)
     notes = tuple(json.loads(fields.pop("notes").numpy().tobytes()))
-    if not fields:
-        return str(notes[0])
-    return Reconstruction(
-        inputs=fields["inputs"], labels=fields["labels"], certified=fields.get("certified"), notes=notes
-    )
+    return Reconstruction(**fields, notes=notes) if fields else str(notes[0])
 
 
 def _json_tensor(texts: Sequence[str]) -> torch.Tensor:

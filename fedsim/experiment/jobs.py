@@ -19,17 +19,16 @@ from fedsim.core.files import write_whole
 from fedsim.core.observation import Observation, Reconstruction
 from fedsim.core.results import Attempt, Guarantee, Membership, Round
 from fedsim.core.seeds import derive, seeded, threads
-from fedsim.core.spaces import TableSpace
 from fedsim.core.tensors import digest, floating
 from fedsim.data.dataset import Rows
 from fedsim.experiment.deployment import Deployed
 from fedsim.experiment.federate import Cohort, Launch, launch_here
 from fedsim.experiment.folder import WORK, file_stem, save_reconstruction, unpack_guess
 from fedsim.experiment.setup import Setup
+from fedsim.kinds import kind_of
 from fedsim.report.frames import save_csv
 from fedsim.runtimes.link import Link
 from fedsim.scoring.accuracy import accuracies
-from fedsim.scoring.measures import judge_for
 from fedsim.scoring.membership import assess_membership
 from fedsim.scoring.score import Scored, score
 from fedsim.scoring.significance import MAX_DECOYS
@@ -85,9 +84,9 @@ class Bench:
 
     def __init__(self, setup: Setup, folder: Path, training_threads: int, launch: Launch = launch_here) -> None:
         self.setup, self.folder, self.training_threads, self.launch = setup, folder, training_threads, launch
-        self.judge = judge_for(setup.data.space, setup.experiment.scoring)
+        self.kind = kind_of(setup.data.space, setup.experiment.scoring)
         self._template = functools.cache(setup.model)
-        self._archive = functools.cache(lambda: Archive(self._template(), setup.data.space.shape))
+        self._archive = functools.cache(lambda: Archive(self._template(), setup.space.shape, setup.space.dtype))
 
     def store(self, cohort: Cohort, capture: Capture, name: str, repeat: int, *, kept: bool = True) -> list[Update]:
         """Nothing, if every Poisson batch behind the update was empty."""
@@ -122,7 +121,7 @@ class Bench:
     def score(self, update: Update, guess: Reconstruction) -> Scored:
         each = max(1, MAX_DECOYS // len(update.rows))
         decoys = Rows.join([self.setup.data.clients[c].unseen(each, update.looks.get(c)) for c in update.rows])
-        return score(self.judge, guess, self.truth(update), decoys)
+        return score(self.kind, guess, self.truth(update), decoys)
 
     def place(self, name: str) -> Path:
         (self.folder / name).parent.mkdir(exist_ok=True)
@@ -270,8 +269,8 @@ class Attack:
             return Outcome(update=update, attempt=attempt.model_copy(update={"failure": guess}))
         attempt.reconstruction = f"reconstructions/{self.key}.npz"
         save_reconstruction(guess, bench.place(attempt.reconstruction))
-        if isinstance(space := bench.setup.data.space, TableSpace):
-            save_csv(guess, space, bench.place(attempt.reconstruction).with_suffix(".csv"))
+        if bench.kind.layout != "pictures":
+            save_csv(guess, bench.setup.space, bench.place(attempt.reconstruction).with_suffix(".csv"))
         scored, counts = bench.score(update, guess), [len(rows) for rows in update.rows.values()]
         owners = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))[scored.rows]
         hits = owners[scored.pairs.recovered].bincount(minlength=len(counts)).tolist()

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from fedsim import attacks, defenses
 from fedsim.config import DpSgd, SecureAggregation
 from fedsim.models import builtin
+from fedsim.models.pretrained import hub_model
 
 Entry = tuple[str, str, list[str]]
 """A name, what it does, and its settings."""
@@ -15,7 +16,7 @@ Entry = tuple[str, str, list[str]]
 KINDS: dict[str, Mapping[str, Callable[..., Any]]] = {
     "attacks": attacks.BUILTINS,
     "defenses": defenses.BUILTINS | {"dp_sgd": DpSgd, "secure_aggregation": SecureAggregation},
-    "models": builtin.BUILTINS | {"torchvision:NAME": builtin.torchvision_model},
+    "models": builtin.BUILTINS | {"torchvision:NAME": builtin.torchvision_model, "hf:NAME": hub_model},
 }
 
 

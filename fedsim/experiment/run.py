@@ -9,7 +9,7 @@ from fedsim.core.errors import RunError
 from fedsim.core.files import write_whole
 from fedsim.core.gallery import load_gallery, save_gallery
 from fedsim.core.results import Attempt, DataSummary, Results
-from fedsim.core.spaces import TableSpace
+from fedsim.core.spaces import GraphSpace, TableSpace, TextSpace
 from fedsim.experiment.deployment import check_deployable
 from fedsim.experiment.design import Given
 from fedsim.experiment.estimate import estimate_seconds
@@ -118,7 +118,7 @@ def run_experiment(
                 policies=study.policies,
                 title=title,
                 alpha=ALPHA,
-                measure=pool.bench.judge.measure,
+                measure=pool.bench.kind.measure,
                 data=summarise(setup),
                 experiment=setup.experiment.model_dump(mode="json"),
                 runtime=runtime.kind,
@@ -126,7 +126,7 @@ def run_experiment(
                 model_changes=setup.start()[1],
             )
             save_gallery(study.gallery(), folder / GALLERY)
-        if isinstance(setup.data.space, TableSpace):
+        if isinstance(setup.space, TableSpace | TextSpace | GraphSpace):
             write_whole(folder / SCHEMA, setup.data.space.model_dump_json(indent=1))
         write_whole(folder / RESULTS, results.model_dump_json(indent=1))
     if (folder / WORK).exists():

@@ -52,7 +52,7 @@ class Setup(Design):
 
     def start(self, repeat: int = 0) -> tuple[nn.Module, list[str]]:
         """The initial model, and what fedsim changed in it."""
-        return self.build(derive(self.seed(repeat), "model"), self.rows(2).inputs)
+        return self.build(derive(self.seed(repeat), "model"))
 
     def rows(self, count: int) -> Rows:
         """Some training rows, to try a model on."""

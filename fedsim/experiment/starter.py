@@ -35,9 +35,14 @@ MAX_SITES = 100
 MAX_SIDE = 64
 """Of images, in the first experiment. Attacks on larger ones take hours on a laptop."""
 CLIENTS = 5
+MODELS = {"image": "lenet", "text": "transformer", "sequence": "lstm", "graph": "gcn"}
 BATCH = 16
+BATCHES = {"text": 8, "sequence": 4, "graph": 1}
+MIN_WORDS = 3
+"""Of a typical cell in a column of text."""
 _COMMENTS = {
     "label": "the column to predict",
+    "text": "the column that the model reads",
     "site": "one client for each value",
     "columns": "the data has no header. Put the real names here, and in label",
     "size": "smaller than the originals, to keep the attacks quick",
@@ -75,8 +80,9 @@ def _load(document: dict[str, Any], folder: Path) -> Setup:
     settings = Experiment.model_validate(document)
     data = load_data(settings, folder, clients=CLIENTS)
     space = data.space
-    convolve = isinstance(space, ImageSpace) and min(space.shape[1:]) >= 16
-    model = {"name": "lenet"} if convolve else {"name": "mlp", "args": {"hidden": [256, 128]}}
+    small = isinstance(space, ImageSpace) and min(space.shape[1:]) < 16
+    name = None if small else MODELS.get(space.kind)
+    model = {"name": name} if name else {"name": "mlp", "args": {"hidden": [256, 128]}}
     return Setup.load(Experiment.model_validate(document | {"model": model}), folder, Given(), data)
 
 
@@ -96,6 +102,9 @@ def _guess(settings: Data, folder: Path) -> dict[str, Any]:
         guessed["columns"] = [f"column{number}" for number in range(1, len(rows[0]) + 1)]
     frame = read_sheet(path, settings.model_copy(update=guessed), [])
     names = [name for name in map(str, frame) if name not in settings.drop and name != settings.site]
+    prose = [name for name in names if name != settings.label and _is_prose(frame[name])]
+    if text := settings.text or (prose and len(names) <= 4 and guessed.setdefault("text", prose[-1])):
+        names = [name for name in names if name != text and (frame[name] != "").mean() > 0.9] or names
     label = settings.label or guessed.setdefault("label", _called(LABELS, names) or names[-1])
     others = [name for name in names if name.casefold() != label.casefold()]
     if not settings.site and (site := _called(SITES, [name for name in others if _could_be_sites(frame[name])])):
@@ -107,6 +116,10 @@ def _called(words: tuple[str, ...], names: list[str]) -> str | None:
     """A column named by one of the words, alone or as in ``site_id`` or ``is_fraud``."""
     bare = {name: [w for w in words_of(name) if w not in ("id", "name", "code", "is", "has")] for name in names}
     return next((name for word in words for name in names if bare[name] == [word]), None)
+
+
+def _is_prose(cells: "pd.Series[str]") -> bool:
+    return bool(cells.str.count(" ").median() >= MIN_WORDS - 1 and cells.nunique() > len(cells) / 2)
 
 
 def _could_be_sites(cells: "pd.Series[str]") -> bool:
@@ -139,14 +152,14 @@ def _render(data: dict[str, Any], guessed: dict[str, Any], setup: Setup) -> str:
         model=setup.experiment.model,
         clients=None if setup.data.by_site else len(setup.data.clients),
         regression=not setup.data.classes,
-        batch=BATCH,
+        batch=BATCHES.get(setup.space.kind, BATCH),
         bound=_typical_norm(setup),
     )
 
 
 def _typical_norm(setup: Setup) -> float:
     """Of a first gradient, as a power of two. A far smaller clip would stall training, and a larger one waste noise."""
-    model, rows = setup.model(), setup.rows(BATCH)
+    model, rows = setup.model(), setup.rows(BATCHES.get(setup.space.kind, BATCH))
     with seeded(0, "norm"):
         apply_loss(setup.loss, model(rows.inputs), rows.labels).backward()
     size = torch.nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None]).item()

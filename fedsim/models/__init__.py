@@ -13,9 +13,12 @@ from torch.overrides import TorchFunctionMode
 
 from fedsim.core.errors import InputError, users_code
 from fedsim.core.losses import Loss, apply_loss
-from fedsim.core.plugins import construct, resolve
+from fedsim.core.plugins import HUB, construct, resolve
+from fedsim.core.spaces import GraphSpace, Space, TextSpace, examples, real_arrays
 from fedsim.core.tensors import MAX_PARAMETERS, Tensors
 from fedsim.models.builtin import BUILTINS, torchvision_model
+from fedsim.models.geometric import pass_edge_lists
+from fedsim.models.pretrained import hub_model, mask_padding
 from fedsim.models.weights import freeze, load_start
 
 
@@ -26,39 +29,48 @@ class Blueprint:
     name: str
     factory: Callable[..., Any]
     args: Mapping[str, Any]
+    space: Space
     weights: tuple[str, Tensors] | None = None
     """To start from, with the name of their file."""
     frozen: Sequence[str] = ()
 
-    def build(self, inputs: Tensor) -> tuple[nn.Module, list[str]]:
-        """A new model, initialised from torch's global generator, and what was done to it. It takes such `inputs`."""
+    def build(self) -> tuple[nn.Module, list[str]]:
+        """A new model, initialised from torch's global generator, and what was done to it."""
         with _ParameterLimit():
             model = construct(f"model {self.name!r}", self.factory, self.args)
         if not isinstance(model, nn.Module):
             raise InputError(f"{self.name} returned a {type(model).__name__}, not a torch.nn.Module.")
-        adopt(model)
+        adopt(model, self.space)
         if any(map(nn.parameter.is_lazy, model.parameters())):
+            inputs = examples(self.space, 2)
             with users_code(_misfit(inputs)), torch.no_grad(), _ParameterLimit():
                 model(inputs.clone())
         notes = load_start(model, *self.weights) if self.weights else []
         return model, notes + freeze(model, self.frozen)
 
 
-def find_factory(name: str, shape: tuple[int, ...], outputs: int) -> Callable[..., Any]:
+def find_factory(name: str, space: Space, outputs: int) -> Callable[..., Any]:
     if name.startswith("torchvision:"):
-        return functools.partial(torchvision_model, name.partition(":")[2], shape, outputs)
-    return resolve("model", name, {key: functools.partial(build, shape, outputs) for key, build in BUILTINS.items()})
+        return functools.partial(torchvision_model, name.partition(":")[2], space, outputs)
+    if name.startswith(HUB):
+        return functools.partial(hub_model, name, space, outputs)
+    return resolve("model", name, {key: functools.partial(build, space, outputs) for key, build in BUILTINS.items()})
 
 
-def build_model(name: str, args: Mapping[str, Any], *, shape: tuple[int, ...], classes: int) -> nn.Module:
-    return Blueprint(name, find_factory(name, shape, classes), args).build(torch.zeros(2, *shape))[0]
+def build_model(name: str, args: Mapping[str, Any], *, shape: tuple[int, ...] | Space, classes: int) -> nn.Module:
+    space = real_arrays(shape) if isinstance(shape, tuple) else shape
+    return Blueprint(name, find_factory(name, space, classes), args, space).build()[0]
 
 
-def adopt(model: nn.Module) -> nn.Module:
-    """In place: in float32 on the CPU, and returning one tensor. Its ``state_dict()`` keeps its keys."""
+def adopt(model: nn.Module, space: Space) -> nn.Module:
+    """In place: in float32 on the CPU, taking one tensor and returning one. Its ``state_dict()`` keeps its keys."""
     model.cpu().float().zero_grad()
     if not isinstance(model, torch.jit.ScriptModule) and _scores not in model._forward_hooks.values():
         model.register_forward_hook(_scores)
+        if isinstance(space, TextSpace):
+            mask_padding(model, space)
+        elif isinstance(space, GraphSpace):
+            pass_edge_lists(model, space)
     return model
 
 

@@ -11,6 +11,10 @@ from torch import nn
 
 from fedsim.core.errors import InputError, suggest
 from fedsim.core.plugins import SETTINGS, construct
+from fedsim.core.spaces import Space, TextSpace
+from fedsim.models.attention import transformer, vit
+from fedsim.models.geometric import gcn
+from fedsim.models.recurrent import gru, lstm
 
 Activation = Literal["relu", "leaky_relu", "gelu", "tanh", "sigmoid"]
 ACTIVATIONS: dict[Activation, Callable[[], nn.Module]] = {
@@ -24,34 +28,37 @@ ACTIVATIONS: dict[Activation, Callable[[], nn.Module]] = {
 
 @validate_call(config=SETTINGS)
 def mlp(
-    shape: tuple[int, ...], classes: int, *, hidden: Sequence[PositiveInt] = (512, 512), activation: Activation = "relu"
+    space: Space, classes: int, *, hidden: Sequence[PositiveInt] = (512, 512), activation: Activation = "relu"
 ) -> nn.Module:
     """Fully connected layers. With no hidden ones it is logistic or linear regression."""
-    return nn.Sequential(*_head([math.prod(shape), *hidden, classes], activation))
+    if isinstance(space, TextSpace):
+        raise InputError('The model "mlp" cannot take text. Use "transformer" or "hf:NAME".')
+    return nn.Sequential(*_head([math.prod(space.shape), *hidden, classes], activation))
 
 
 @validate_call(config=SETTINGS)
-def cnn(shape: tuple[int, ...], classes: int, *, activation: Activation = "relu") -> nn.Module:
+def cnn(space: Space, classes: int, *, activation: Activation = "relu") -> nn.Module:
     """On 3×32×32: convolutions of 32 and 64 channels, then 4096-512-classes."""
-    return _convnet("cnn", shape, (32, 64), (2, 2), (512, classes), activation)
+    return _convnet("cnn", space.shape, (32, 64), (2, 2), (512, classes), activation)
 
 
 @validate_call(config=SETTINGS)
-def lenet(shape: tuple[int, ...], classes: int, *, activation: Activation = "relu") -> nn.Module:
+def lenet(space: Space, classes: int, *, activation: Activation = "relu") -> nn.Module:
     """On 28×28 and 32×32: convolutions of 6 and 16 channels, then 400-120-84-classes. Smaller images are padded."""
-    side = min(shape[-2:])
+    side = min(space.shape[-2:])
     paddings = (0, 0) if side >= 32 else (2, 0) if side >= 20 else (2, 2)
-    return _convnet("lenet", shape, (6, 16), paddings, (120, 84, classes), activation)
+    return _convnet("lenet", space.shape, (6, 16), paddings, (120, 84, classes), activation)
 
 
-BUILTINS: dict[str, Callable[..., nn.Module]] = {"mlp": mlp, "cnn": cnn, "lenet": lenet}
+_EVERY = (mlp, cnn, lenet, vit, transformer, lstm, gru, gcn)
+BUILTINS: dict[str, Callable[..., nn.Module]] = {build.__name__: build for build in _EVERY}
 
 
-def torchvision_model(name: str, shape: tuple[int, ...], classes: int, /, **args: Any) -> nn.Module:
+def torchvision_model(name: str, space: Space, classes: int, /, **args: Any) -> nn.Module:
     """A classifier of torchvision's, such as resnet18, with its builder's settings. It is fitted to the channels."""
     import torchvision  # slow, so only when asked for
 
-    known = torchvision.models.list_models(torchvision.models)
+    known, shape = torchvision.models.list_models(torchvision.models), space.shape
     if name not in known:
         raise InputError(f"torchvision has no classifier {name!r}. {suggest(name, known)}")
     if len(shape) != 3:

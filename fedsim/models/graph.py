@@ -27,6 +27,7 @@ OPERATIONS = frozenset(
     pad permute pow prelu relu relu6 repeat reshape rms_norm rnn_relu rnn_tanh roll rsqrt rsub
     scaled_dot_product_attention select selu sigmoid silu sin slice softmax softplus split split_with_sizes sqrt
     square squeeze stack std sub sum sym_size t tanh to transpose unbind unflatten unfold unsqueeze
+    eq ge gt index_put le lift_fresh_copy logical_not lt masked_fill ne tril triu type_as where
     upsample_bilinear2d upsample_nearest2d var view view_as zeros zeros_like
     """.split()  # noqa: SIM905
 )
@@ -52,12 +53,12 @@ class Graph(BaseModel):
     """The keys of ``state_dict()``, in order. Other tensors are constants."""
 
 
-def capture(model: nn.Module, shape: tuple[int, ...]) -> tuple[Graph, Tensors]:
+def capture(model: nn.Module, example: Tensor) -> tuple[Graph, Tensors]:
     """The graph of `model` in its present mode, and its constants. Raises whatever stops the capture."""
     with contextlib.redirect_stderr(io.StringIO()):  # a failed export prints its partial graph
-        program = torch.export.export(
-            copy.deepcopy(model), (torch.zeros(2, *shape),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
-        )
+        length = {} if example.is_floating_point() else {1: torch.export.Dim.AUTO}  # of a text
+        free = {0: torch.export.Dim.DYNAMIC} | length
+        program = torch.export.export(copy.deepcopy(model), (example,), dynamic_shapes=(free,))
     signature, state = program.graph_signature, model.state_dict()
     tensors = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target}
     calls = [

@@ -9,7 +9,9 @@ import pandas as pd
 from fedsim.core.files import write_whole
 from fedsim.core.observation import Reconstruction
 from fedsim.core.results import Results
-from fedsim.core.spaces import Number, Space, TableSpace
+from fedsim.core.spaces import Number, Space
+from fedsim.kinds import kind_of
+from fedsim.kinds.base import Sheet
 from fedsim.report import words
 
 
@@ -62,19 +64,15 @@ def save_csv(guess: Reconstruction, space: Space, path: Path) -> None:
     write_whole(path, text.getvalue().encode("utf-8-sig"))
 
 
-def _cells(guess: Reconstruction, space: Space) -> tuple[list[tuple[str, Number | None]], list[list[str]]]:
-    """Each column's name, with its description if it holds numbers, and the rows as text. The label comes last."""
-    inputs = guess.inputs.flatten(1)
-    if not isinstance(space, TableSpace):
-        columns = tuple(Number(name=f"x{index}") for index in range(inputs.shape[1]))
-        space = TableSpace(columns=columns, target=space.target)
-    target = space.target or Number(name="label")
-    amounts = isinstance(target, Number) and guess.labels.numel() == len(inputs)
-    header = [(column.name, column if isinstance(column, Number) else None) for column in space.columns]
-    header.append((target.name, target if isinstance(target, Number) and amounts else None))
-    return header, [
-        [*row, label] for row, label in zip(space.decode(inputs), space.name_labels(guess.labels), strict=True)
-    ]
+def _cells(guess: Reconstruction, space: Space) -> Sheet:
+    """The samples, then the label, and then any confidence in each cell."""
+    (header, rows), target = kind_of(space).sheet(guess.inputs), space.target or Number(name="label")
+    amounts = isinstance(target, Number) and guess.labels.numel() == len(rows)
+    doubts = [] if guess.confidence is None else [(f"confidence: {name}", Number(name=name)) for name, _ in header]
+    sure = [[]] * len(rows) if guess.confidence is None else guess.confidence.tolist()
+    rests = zip(rows, space.name_labels(guess.labels), sure, strict=True)
+    header += [(target.name, target if isinstance(target, Number) and amounts else None), *doubts]
+    return header, [[*row, label, *(f"{share:.2f}" for share in shares)] for row, label, shares in rests]
 
 
 def _inert(text: str) -> str:

@@ -10,17 +10,18 @@ from fedsim.core.errors import abridge
 from fedsim.core.gallery import Pairs
 from fedsim.core.observation import Reconstruction
 from fedsim.core.results import Attempt, Results, View
-from fedsim.core.spaces import Space, TableSpace
+from fedsim.core.spaces import Space
+from fedsim.kinds import Kind, kind_of
 from fedsim.report import words
 from fedsim.report.adoption import adoption
 from fedsim.report.charts import accuracy_chart, frontier, frontier_chart
 from fedsim.report.frames import samples_frame
-from fedsim.report.pictures import pictures, png_uri
+from fedsim.report.pictures import png_uri
 
 
 def render(results: Results, gallery: Mapping[str, Pairs] | None) -> str:
     """Without a `gallery` the page is redacted: of the data it quotes only the names of columns and sites."""
-    templates = _templates()
+    templates, kind = _templates(), kind_of(results.data.space)
     templates.filters["quality"] = functools.partial(words.quality, measure=results.measure)
     return templates.get_template("report.html").render(
         adoption=adoption(results),
@@ -32,28 +33,28 @@ def render(results: Results, gallery: Mapping[str, Pairs] | None) -> str:
         frontier=frontier(results),
         frontier_chart=frontier_chart(results),
         accuracy_chart=accuracy_chart(results),
-        samples={name: _samples(pairs, results) for name, pairs in (gallery or {}).items()},
+        kind=kind,
+        samples=_samples(gallery or {}, kind),
         columns=_columns,
         site_share=_site_share,
-        most_exposed=functools.partial(_most_exposed, lower_is_nearer=results.measure.name == "Relative error"),
+        most_exposed=functools.partial(_most_exposed, lower_is_nearer=kind.smaller_is_nearer),
     )
 
 
 def render_gallery(results: Results, gallery: Mapping[str, Pairs]) -> str:
-    samples = {name: _samples(pairs, results) for name, pairs in gallery.items()}
-    return (
-        _templates().get_template("gallery.html").render(samples=samples, space=results.data.space, rows=[], guesses=[])
-    )
+    kind = kind_of(results.data.space)
+    page = _templates().get_template("gallery.html")
+    return page.render(samples=_samples(gallery, kind), kind=kind, rows=[], guesses=[])
 
 
 def render_guesses(guess: Reconstruction, space: Space) -> str:
-    rows, guesses = [], []
+    kind, rows, guesses = kind_of(space), [], []
     if len(space.shape) == 1:
         frame = samples_frame(guess, space)
         rows = [list(frame.columns), *frame.astype(str).to_numpy().tolist()]
     else:
-        guesses = list(zip(map(png_uri, pictures(guess.inputs, space)), space.name_labels(guess.labels), strict=True))
-    return _templates().get_template("gallery.html").render(samples={}, rows=rows, guesses=guesses)
+        guesses = list(zip(kind.draw(guess.inputs), space.name_labels(guess.labels), strict=True))
+    return _templates().get_template("gallery.html").render(samples={}, kind=kind, rows=rows, guesses=guesses)
 
 
 def _templates() -> Environment:
@@ -64,24 +65,20 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["percent"] = words.percent
+    templates.filters |= {"percent": words.percent, "png": png_uri}
     return templates
 
 
-def _samples(pairs: Pairs, results: Results) -> list[dict[str, Any]]:
-    space = results.data.space
-    truths: list[Any]
-    guesses: list[Any]
-    if isinstance(space, TableSpace) and pairs.cells is not None:
-        truths = space.decode(pairs.truth)
-        rows = zip(space.decode(space.snap(pairs.guess)), pairs.cells.tolist(), strict=True)
-        guesses = [list(zip(cells, right, strict=True)) for cells, right in rows]
-    else:
-        truths = [png_uri(image) for image in pictures(pairs.truth, space)]
-        guesses = [png_uri(image) for image in pictures(pairs.guess, space, like=pairs.truth)]
-    qualities = [words.quality(value, results.measure) for value in pairs.quality.tolist()]
-    samples = zip(truths, guesses, qualities, pairs.recovered.tolist(), strict=True)
-    return [dict(zip(("truth", "guess", "quality", "recovered"), sample, strict=True)) for sample in samples]
+def _samples(gallery: Mapping[str, Pairs], kind: Kind) -> dict[str, list[dict[str, Any]]]:
+    return {
+        name: [
+            {"truth": truth, "guess": guess, "quality": words.quality(value, kind.measure), "recovered": recovered}
+            for (truth, guess), value, recovered in zip(
+                kind.compare(pairs), pairs.quality.tolist(), pairs.recovered.tolist(), strict=True
+            )
+        ]
+        for name, pairs in gallery.items()
+    }
 
 
 def _columns(view: View, field: str) -> list[float]:

@@ -1,31 +1,16 @@
-"""Samples as pictures and rows."""
+"""Pictures as files, and within a page."""
 
 import base64
 import io
 import math
 from pathlib import Path
 
-import torch
 from PIL import Image
-from torch import Tensor
 
 from fedsim.core.observation import Reconstruction
-from fedsim.core.spaces import ImageSpace, Space
+from fedsim.core.spaces import Space
+from fedsim.kinds import kind_of
 from fedsim.report.frames import save_csv
-
-
-def pictures(inputs: Tensor, space: Space, like: Tensor | None = None) -> list[Image.Image]:
-    """Images as they are. Other arrays are drawn in the range of the matching sample in `like`, or else their own."""
-    if isinstance(space, ImageSpace):
-        pixels = space.decode(inputs)
-    else:
-        low, high = (inputs if like is None else like).flatten(1).aminmax(dim=1, keepdim=True)
-        pixels = ((inputs.flatten(1) - low) / (high - low + 1e-12)).clamp(0, 1).view(inputs.shape)
-    if pixels.ndim == 4 and pixels.shape[1] == 3:
-        pixels = pixels.permute(0, 2, 3, 1)
-    else:
-        pixels = pixels.reshape(len(pixels), -1, pixels.shape[-1])
-    return [Image.fromarray(sample) for sample in (pixels * 255).round().to(torch.uint8).numpy()]
 
 
 def png_uri(image: Image.Image) -> str:
@@ -39,7 +24,7 @@ def save_view(guess: Reconstruction, space: Space, folder: Path) -> Path:
     if len(space.shape) == 1:
         save_csv(guess, space, folder / "reconstruction.csv")
         return folder / "reconstruction.csv"
-    tiles = pictures(guess.inputs, space)
+    tiles = kind_of(space).draw(guess.inputs)
     zoom = max(1, 96 // max(tiles[0].size))
     width, height = (side * zoom for side in tiles[0].size)
     across = min(len(tiles), max(8, math.isqrt(len(tiles))))

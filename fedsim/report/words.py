@@ -6,10 +6,10 @@ from itertools import groupby
 from rich.filesize import decimal
 
 from fedsim.config import CONTROL
-from fedsim.core.results import Guarantee, Measure, PolicyResult, Results, Round, View
+from fedsim.core.results import Guarantee, Measure, PolicyResult, Results, Round, Score, View
+from fedsim.kinds import kind_of
 
 MAX_ROUNDING = 1e-3
-_NOUNS = {"image": "images", "table": "records"}
 
 
 def percent(share: float | None) -> str:
@@ -34,6 +34,12 @@ def quality(value: float | None, measure: Measure) -> str:
     if value is None:
         return "–"
     return f"{value:.0f}%" if measure.unit == "%" else f"{value:.1f} {measure.unit}"
+
+
+def beside(score: Score) -> str:
+    """The second figure of a kind of data."""
+    forms = {"ssim": "SSIM {:.2f}", "rouge2": "ROUGE-2 {:.0f}%", "node_types": "node types {:.0%}"}
+    return "".join(form.format(value) for key, form in forms.items() if (value := getattr(score, key)) is not None)
 
 
 def worst_mean(view: View, field: str) -> float | None:
@@ -77,7 +83,7 @@ def verdict(view: View) -> str:
 
 def leaked(view: View, results: Results) -> str:
     """As in "32 of 32 records recovered exactly"."""
-    attempts, noun = view.worst_attempts(), _NOUNS.get(results.data.space.kind, "samples")
+    attempts, noun = view.worst_attempts(), kind_of(results.data.space).noun
     recovered, exact = (sum(getattr(a.score, field) for a in attempts) for field in ("recovered", "exact"))
     how = " exactly" if exact == recovered > 0 else f", {exact} of them exactly" if exact else ""
     return f"{recovered:,} of {sum(attempt.samples for attempt in attempts):,} {noun} recovered{how}"

@@ -24,7 +24,8 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedsim.clients.node import Node
-from fedsim.core.errors import InputError, RunError, blame
+from fedsim.core.errors import RunError, blame
+from fedsim.core.plugins import import_extra
 from fedsim.core.seeds import threads
 from fedsim.runtimes.local import PARTITION, MakeClient, quiet_flower
 
@@ -40,10 +41,7 @@ def connect(address: str | None, cores: int) -> Iterator[ModuleType]:
         if not address or address.startswith(_LOOPBACK):  # or it learns its own address by way of a public one
             switches["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         with patch.dict(os.environ, switches | {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}):
-            try:
-                import ray
-            except ImportError as error:
-                raise InputError('--runtime ray needs the extra "ray": pip install ".[ray]" in the clone.') from error
+            ray = import_extra("ray", "ray", "--runtime ray")
             borrowed = ray.is_initialized()  # by the user's own program
             own: dict[str, Any] = {} if address else {"num_cpus": cores, "include_dashboard": False}
             try:

@@ -12,7 +12,7 @@ from fedsim.core.observation import Reconstruction
 from fedsim.core.results import Score
 from fedsim.core.seeds import generator
 from fedsim.data.dataset import Rows, strata
-from fedsim.scoring.measures import Judge
+from fedsim.kinds import Kind
 
 BASELINE_BATCHES = 8
 _TIE = 1e-4
@@ -30,20 +30,21 @@ class Scored:
     """The row of the truth in each pair."""
 
 
-def score(judge: Judge, guess: Reconstruction, truth: Rows, decoys: Rows) -> Scored:
+def score(kind: Kind, guess: Reconstruction, truth: Rows, decoys: Rows) -> Scored:
     """A sample is recovered when its guess is good enough to read, and nearer to it than to any decoy.
 
     Each class's average decoy counts as one more, so that a blur which happens to fit a plain sample does not pass.
     """
-    closeness = judge.closeness(guess.inputs, truth.inputs)
-    to_decoys = judge.closeness(guess.inputs, decoys.inputs)
+    closeness = kind.closeness(guess.inputs, truth.inputs)
+    to_decoys = kind.closeness(guess.inputs, decoys.inputs)
     mine, theirs = _pair(closeness)
-    guesses, samples, near = guess.inputs[mine], truth.inputs[theirs], closeness[mine, theirs]
-    quality = judge.quality(guesses, samples)
-    groups = strata(decoys.labels)
-    averages = torch.stack([decoys.inputs[groups == group].mean(0) for group in groups.unique()])
-    rivals = torch.cat([to_decoys[mine], judge.closeness(guesses, averages)], dim=1)
-    recovered = judge.readable(quality) & (near > rivals.amax(1) + _TIE)
+    samples, near = truth.inputs[theirs], closeness[mine, theirs]
+    guesses = kind.align(guess.inputs[mine], samples)
+    quality, groups, rivals = kind.quality(guesses, samples), strata(decoys.labels), to_decoys[mine]
+    if kind.blends:
+        averages = torch.stack([decoys.inputs[groups == group].mean(0) for group in groups.unique()])
+        rivals = torch.cat([rivals, kind.closeness(guesses, averages)], dim=1)
+    recovered = kind.readable(guesses, samples) & (near > rivals.amax(1) + _TIE)
 
     random = generator(0, "baseline")
     baseline = []
@@ -53,18 +54,20 @@ def score(judge: Judge, guess: Reconstruction, truth: Rows, decoys: Rows) -> Sco
         baseline.append((guess.inputs[rows], decoys.inputs[batch[columns]]))
     decoy_guesses, decoy_samples = (torch.cat(side) for side in zip(*baseline, strict=True))
 
-    cells = judge.cells(guesses, samples)
+    decoy_guesses = kind.align(decoy_guesses, decoy_samples)
+
+    cells, sure = kind.cells(guesses, samples), None if guess.confidence is None else guess.confidence[mine]
     result = Score(
         recovered=int(recovered.sum()),
-        exact=int((recovered & judge.exact(guesses, samples)).sum()),
+        exact=int((recovered & kind.exact(guesses, samples)).sum()),
         quality=quality.mean().item(),
         most_exposed=quality[0].item(),
-        decoy_quality=judge.quality(decoy_guesses, decoy_samples).mean().item(),
+        decoy_quality=kind.quality(decoy_guesses, decoy_samples).mean().item(),
         labels_right=_labels_right(guess.labels[mine], truth.labels[theirs]) / len(truth),
-        decoy_columns=None if cells is None else judge.details(decoy_guesses, decoy_samples)["columns"],
-        **judge.details(guesses, samples),
+        decoy_columns=None if cells is None else kind.details(decoy_guesses, decoy_samples)["columns"],
+        **kind.details(guesses, samples),
     )
-    return Scored(result, Pairs(samples, guesses, quality, recovered, cells), near.mean().item(), theirs)
+    return Scored(result, Pairs(samples, guesses, quality, recovered, cells, sure), near.mean().item(), theirs)
 
 
 def _labels_right(guessed: Tensor, labels: Tensor) -> int:

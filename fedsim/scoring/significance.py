@@ -16,7 +16,7 @@ from torch.nn.functional import normalize
 
 from fedsim.core.seeds import generator
 from fedsim.data.dataset import Client, Rows, strata
-from fedsim.scoring.measures import Judge
+from fedsim.kinds import Kind
 
 ALPHA = 0.01
 SHUFFLES = 1999
@@ -33,7 +33,7 @@ class Guess:
     """The seed of each client's augmentation."""
 
 
-def p_values(judge: Judge, guesses: Sequence[Guess], clients: Sequence[Client]) -> Mapping[str, float]:
+def p_values(kind: Kind, guesses: Sequence[Guess], clients: Sequence[Client]) -> Mapping[str, float]:
     """For each attack, the chance that luck alone lets some attack do as well as it did."""
     totals = torch.zeros(len(guesses), 2, SHUFFLES + 1, dtype=torch.float64)
     for index in sorted({client for guess in guesses for client in guess.rows}):
@@ -46,7 +46,7 @@ def p_values(judge: Judge, guesses: Sequence[Guess], clients: Sequence[Client]) 
             if look != (look := guess.looks.get(index)):
                 pool = Rows.join([client.seen(used, look), client.unseen(MAX_DECOYS, look)])
             batches = shuffles[:, torch.searchsorted(used, guess.rows[index])]
-            sums = torch.stack([row[batches].sum(1) for row in _nearness(judge, guess.inputs, pool.inputs)])
+            sums = torch.stack([row[batches].sum(1) for row in _nearness(kind, guess.inputs, pool.inputs)])
             total += sums / sum(map(len, guess.rows.values()))
     scores: dict[str, list[Tensor]] = defaultdict(list)
     for guess, total in zip(guesses, totals, strict=True):
@@ -61,11 +61,11 @@ def p_values(judge: Judge, guesses: Sequence[Guess], clients: Sequence[Client]) 
     return {attack: (by_luck >= own[0] - 1e-9).double().mean().item() for attack, own in best.items()}
 
 
-def _nearness(judge: Judge, guesses: Tensor, pool: Tensor) -> Tensor:
+def _nearness(kind: Kind, guesses: Tensor, pool: Tensor) -> Tensor:
     """Each row's nearness to the nearest guess, two ways. Correlation sees a noisy copy that distance misses."""
     rows, guessed = pool.flatten(1).double(), guesses.flatten(1).double()
     correlation = normalize(guessed - guessed.mean(0) * (len(guessed) > 1)) @ normalize(rows - rows.mean(0)).T
-    return torch.stack([judge.closeness(guesses, pool).amax(0), correlation.amax(0)])
+    return torch.stack([kind.closeness(guesses, pool).amax(0), correlation.amax(0)])
 
 
 def _shuffles(labels: Tensor, random: torch.Generator) -> Tensor:

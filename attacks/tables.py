@@ -1,0 +1,176 @@
+"""Rows of a table: whitened matching within the schema, several times over, and a vote on each cell.
+
+The vote follows TabLeak (Vero et al., 2023). Rows on which the searches disagree are sought again beside the others.
+"""
+
+import dataclasses
+import math
+
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from fedsim.attacks.engine import Candidate, Recipe
+from fedsim.attacks.evidence import Evidence
+from fedsim.attacks.labels import FreeDeltas, SoftLabels, count_labels, is_classifier, output_layer, read_labels
+from fedsim.attacks.network import Network
+from fedsim.attacks.priors import Domain
+from fedsim.attacks.schema import infer_schema
+from fedsim.attacks.search import Deadline, Variable, anneal, minimise
+from fedsim.attacks.separation import find_exactly
+from fedsim.attacks.surrogates import Softness
+from fedsim.attacks.whitened import Whitened
+from fedsim.core.errors import AttackError
+from fedsim.core.spaces import ArraySpace, Category, TableSpace
+
+MAX_INPUTS = 1500
+LR = 0.3
+LABEL_LR = 0.2
+POWERS = (0.35, 0.5)
+FLOOR = (0.03, 0.003)
+MASK_WIDTH = (0.4, 0.025)
+MASK_GAIN = 0.7
+MASK_BLUR = 0.5
+ONE_HOT = (0.005, 0.2)
+SHRINKAGE = 0.3
+"""Like `ONE_HOT`, a weight for each unit of misfit."""
+SEARCHES = 4
+"""Side by side, in each generation."""
+STEPS = 300
+"""Of a generation, at most."""
+WARM = 0.2
+"""The progress from which a later generation starts."""
+WARM_LR = 0.6
+RESEED = (0.0, 0.4)
+"""The share of the rows that its first and its last search start afresh."""
+FOUND = 2e-3
+"""With a smaller misfit, further generations have nothing to add."""
+
+
+def is_table(evidence: Evidence) -> bool:
+    """Whitening needs the gradient's true spectrum, which pruning destroys. The hull's completion serves better."""
+    layers, space = evidence.structure.layers, evidence.observation.space
+    flat = isinstance(space, TableSpace | ArraySpace) and len(space.shape) == 1 and space.shape[0] <= MAX_INPUTS
+    plain = bool(layers) and all(layer.convolution is None and layer.rows == 1 for layer in layers)
+    spoilt = evidence.intervals or evidence.scrambled or evidence.overfull or evidence.structure.batch_statistics
+    return flat and plain and not spoilt
+
+
+def recover_rows(rounds: list[Evidence], recipe: Recipe, deadline: Deadline) -> Candidate:
+    evidence = rounds[0]
+    space = evidence.observation.space
+    space = space if isinstance(space, TableSpace) else infer_schema(evidence)
+    found = find_exactly(rounds, recipe, deadline.share(0.3))
+    if not found:
+        rough = _Search(rounds, space).run(recipe.steps, deadline.share(0.9))
+        found = find_exactly(rounds, recipe, deadline, rough)
+        if not found:
+            return rough if space is evidence.observation.space else dataclasses.replace(rough, confidence=None)
+    sure = torch.ones(len(found.inputs), len(space.columns)) if space is evidence.observation.space else None
+    return dataclasses.replace(found, confidence=sure)
+
+
+class _Search:
+    def __init__(self, rounds: list[Evidence], space: TableSpace) -> None:
+        self.evidence, self.space, self.samples = rounds[0], space, rounds[0].samples
+        self.domain = Domain(space, self.evidence.device)
+        one_hot = [isinstance(column, Category) for column in space.columns for _ in range(column.width)]
+        self.one_hot = torch.tensor(one_hot, device=self.evidence.device)
+        self.numbers = len(one_hot) - sum(one_hot)
+        self.rounds = []
+        for evidence in rounds:
+            layers = [layer for layer in evidence.linear_layers() if layer is not output_layer(evidence)]
+            misfit = Whitened(evidence, layers or evidence.linear_layers(), POWERS if layers else (0.0, 0.0))
+            self.rounds.append((Network(evidence.model, evidence.structure, SEARCHES * self.samples), misfit))
+        first = self.evidence.gradient[self.evidence.structure.layers[0].weight]
+        if first.shape[1] == len(one_hot):  # no row has a category without a gradient
+            self.domain.high = self.domain.high * (first.any(0) | ~self.one_hot).where(self.one_hot, 1)
+
+    def run(self, steps: int, deadline: Deadline) -> Candidate:
+        """Each generation starts from the best result so far."""
+        rows, labels = self.domain.start(SEARCHES * self.samples, 0.1), self._first_labels()
+        generations, best = range(max(1, round(3 * steps / STEPS))), None
+        voters: list[tuple[float, Tensor]] = []
+        for generation, share in deadline.among(generations):
+            misfits = self._descend(rows, labels, min(steps, STEPS), share, warm=generation > 0)
+            results = zip(misfits.tolist(), rows.detach().chunk(SEARCHES), _values(labels).chunk(SEARCHES), strict=True)
+            finite = [result for result in results if math.isfinite(result[0])]
+            if not finite:
+                raise AttackError("the search among the rows turned NaN or infinite")
+            best = min([*finite, *([best] if best else [])], key=lambda result: result[0])
+            voters = [*voters, *((misfit, own) for misfit, own, _ in finite)]
+            aligned = torch.stack([self._aligned(own, best[1]) for _, own in voters[-3 * SEARCHES :]])
+            if best[0] < FOUND or not deadline.left:
+                break
+            rows, labels = self._offspring(*best[1:], self._agreement(aligned, best[1]).mean(1))
+        assert best
+        near = torch.tensor([misfit < 1.3 * best[0] for misfit, _ in voters[-3 * SEARCHES :]], device=rows.device)
+        votes = torch.cat([best[1][None], aligned[near]])
+        pooled = self.space.snap(torch.where(self.one_hot, votes.mean(0), votes.median(0).values))
+        self.evidence.notes.append(f"Matched the rows within their schema {len(voters)} times, and voted on each cell.")
+        if is_classifier(self.evidence):
+            names = best[2].argmax(1)
+        else:
+            names = read_labels(self.evidence, self.rounds[0][0].forward(pooled), best[2])
+        sure = self._agreement(aligned, pooled) * (1 - min(max(best[0], 0.0), 1.0))
+        return Candidate(pooled, names, best[0], settled=True, confidence=sure.cpu())
+
+    def _first_labels(self) -> SoftLabels | FreeDeltas:
+        """Half the searches start from the counts, and half with every label in doubt."""
+        outputs = self.evidence.structure.outputs
+        if not is_classifier(self.evidence):
+            return FreeDeltas(torch.randn(SEARCHES * self.samples, *outputs).to(self.evidence.device), LABEL_LR)
+        counted = count_labels(self.evidence, self.rounds[0][0], self.samples).labels
+        granted = self.evidence.observation.labels is not None
+        labels = SoftLabels(counted.repeat(SEARCHES), outputs[0], 0.0 if granted else LABEL_LR)
+        if not granted:
+            labels.shares[len(labels.shares) // 2 :] = labels.shares.mean(0)
+        return labels
+
+    def _descend(
+        self, rows: Tensor, labels: SoftLabels | FreeDeltas, steps: int, deadline: Deadline, *, warm: bool
+    ) -> Tensor:
+        """In place. Returns each search's misfit."""
+
+        def misfit(inputs: Tensor, progress: float, blur: float) -> Tensor:
+            softness, floor = Softness(anneal(MASK_WIDTH, progress), MASK_GAIN, blur), anneal(FLOOR, progress)
+            passes = ((network.forward(inputs, softness), measure) for network, measure in self.rounds)
+            each = [measure(seen, labels.deltas(seen.outputs, 1), SEARCHES, floor) for seen, measure in passes]
+            return torch.stack(each).mean(0)
+
+        def objective(progress: float) -> tuple[Tensor, Tensor]:
+            progress = WARM + (1 - WARM) * progress if warm else progress
+            value, groups = (
+                misfit(rows, progress, MASK_BLUR * (progress < 0.85)),
+                len(self.space.columns) - self.numbers,
+            )
+            mixed = anneal(ONE_HOT, progress) / max(1, groups) * rows * (1 - rows)
+            prior = torch.where(self.one_hot, mixed, SHRINKAGE / max(6, self.numbers) * rows.square())
+            return value + value.detach() * prior.view(SEARCHES, -1).sum(1) / self.samples, value
+
+        misfit(rows.requires_grad_(), 0.0, 0.0)  # makes any dropout masks
+        masks = [variable for network, _ in self.rounds for variable in network.mask_variables()]
+        moved = Variable(rows, LR * (WARM_LR if warm else 1), self.domain.project)
+        minimise(objective, [moved, *labels.variables, *masks], steps, deadline)
+        return misfit(rows, 1.0, 0.0).detach()
+
+    def _offspring(self, rows: Tensor, values: Tensor, trust: Tensor) -> tuple[Tensor, SoftLabels | FreeDeltas]:
+        """The searches keep ever fewer of the best rows, the more trusted ones first."""
+        ranks = (trust + 0.15 * torch.rand(SEARCHES, self.samples).to(trust)).argsort(1).argsort(1)
+        fresh = (ranks < torch.linspace(*RESEED, SEARCHES).to(trust)[:, None] * self.samples).flatten()
+        rows = torch.where(fresh[:, None], self.domain.start(len(fresh), 0.1), rows.repeat(SEARCHES, 1))
+        labels = self._first_labels()
+        if labels.variables:
+            _values(labels).copy_(torch.where(fresh[:, None], values.mean(0), values.repeat(SEARCHES, 1)))
+        return rows, labels
+
+    def _aligned(self, rows: Tensor, like: Tensor) -> Tensor:
+        return rows[linear_sum_assignment(torch.cdist(like, rows, p=1).cpu().numpy())[1]]
+
+    def _agreement(self, aligned: Tensor, rows: Tensor) -> Tensor:
+        """For each cell of `rows`, the share of the searches that have the same."""
+        return torch.stack([same.float().mean(0) for same in self.space.agree(aligned, rows[None])], dim=1)
+
+
+def _values(labels: SoftLabels | FreeDeltas) -> Tensor:
+    return (labels.shares if isinstance(labels, SoftLabels) else labels.values).detach()

@@ -1,0 +1,107 @@
+"""The interface of a kind of data. All tensors are as the model takes them, one row a sample."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from scipy.sparse import csr_array
+from torch import Tensor
+
+from fedsim.config import Scoring
+from fedsim.core.gallery import Pairs
+from fedsim.core.results import Measure
+from fedsim.core.spaces import Number, Space
+
+EXACT_ERROR = 1e-3
+_LEAST_SQUARE = 1e-12
+"""Caps PSNR at 120 dB, where float32 rounding takes over."""
+
+Marked = list[tuple[str, bool, float | None]]
+"""Cells or words: the text, whether it is right, and the attacker's confidence."""
+Sheet = tuple[list[tuple[str, Number | None]], list[list[str]]]
+"""Each column's name, with its description if it holds numbers, and the rows as text."""
+
+
+@dataclass(frozen=True)
+class Kind(ABC):
+    space: Space
+    thresholds: Scoring
+
+    noun: ClassVar[str] = "samples"
+    layout: ClassVar[Literal["pictures", "rows", "words"]] = "pictures"
+    caption: ClassVar[str] = "Each original is above the server's reconstruction."
+    blends: ClassVar[bool] = True
+    """Whether the mean of several samples is itself something like a sample."""
+    smaller_is_nearer: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def measure(self) -> Measure: ...
+
+    @abstractmethod
+    def closeness(self, guesses: Tensor, samples: Tensor) -> Tensor:
+        """Guesses × samples. Larger is nearer."""
+
+    @abstractmethod
+    def quality(self, guesses: Tensor, samples: Tensor) -> Tensor:
+        """One figure for each pair, in the unit of `measure`."""
+
+    @abstractmethod
+    def readable(self, guesses: Tensor, samples: Tensor) -> Tensor:
+        """For each pair, whether the guess is good enough to read."""
+
+    def align(self, guesses: Tensor, samples: Tensor) -> Tensor:
+        """Where the order of a sample's parts means nothing: each guess in the order of its sample."""
+        return guesses
+
+    def exact(self, guesses: Tensor, samples: Tensor) -> Tensor:
+        return relative_error(guesses, samples) < EXACT_ERROR
+
+    def cells(self, guesses: Tensor, samples: Tensor) -> Tensor | None:
+        """For tables: pairs × columns, true where the cell is right."""
+        return None
+
+    def details(self, guesses: Tensor, samples: Tensor) -> dict[str, Any]:
+        """Further fields of a `Score`."""
+        return {}
+
+    def draw(self, inputs: Tensor, like: Tensor | None = None) -> list[Image]:
+        """A picture of each, to compare with the same row of `like`. Nothing, unless the layout is pictures."""
+        return []
+
+    def compare(self, pairs: Pairs) -> list[tuple[Any, Any]]:
+        """Each original and its guess: as pictures, or else as a list of texts and a `Marked`."""
+        return list(zip(self.draw(pairs.truth), self.draw(pairs.guess, pairs.truth), strict=True))
+
+    def sheet(self, inputs: Tensor) -> Sheet:
+        columns = [Number(name=f"x{index}") for index in range(inputs[0].numel())]
+        cells = (column.decode(values[:, None]) for column, values in zip(columns, inputs.flatten(1).T, strict=True))
+        return [(column.name, column) for column in columns], list(map(list, zip(*cells, strict=True)))
+
+
+def decibels(mean_square: Tensor) -> Tensor:
+    return -10 * mean_square.clamp(min=_LEAST_SQUARE).log10()
+
+
+def relative_error(guesses: Tensor, samples: Tensor) -> Tensor:
+    error: Tensor = (guesses - samples).flatten(1).double().norm(dim=1)
+    return error / samples.flatten(1).double().square().sum(1).sqrt().clamp(min=1e-6)
+
+
+def overlap(first: Sequence[Counter[Any]], second: Sequence[Counter[Any]]) -> Tensor:
+    """The F1 score of each bag in `first` against each in `second`. Two empty bags are equal."""
+    places: dict[Hashable, int] = {}
+    items = [
+        [places.setdefault((item, n), len(places)) for item, count in bag.items() for n in range(count)]
+        for bag in (*first, *second)
+    ]
+    sizes = np.array(list(map(len, items)))
+    columns = np.array([place for own in items for place in own], dtype=np.int64)
+    holds = csr_array((np.ones(len(columns)), columns, np.append(0, sizes.cumsum())), (len(items), len(places) + 1))
+    shared, total = holds[: len(first)] @ holds[len(first) :].T, sizes[: len(first), None] + sizes[len(first) :]
+    return torch.from_numpy(np.where(total > 0, 2 * shared.toarray() / np.maximum(total, 1), 1.0))

@@ -1,0 +1,37 @@
+"""Sequences of measurements, judged like arrays and drawn as curves."""
+
+import torch
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+from fedsim.core.gallery import Pairs
+from fedsim.kinds.array import Arrays
+
+MAX_CURVES = 6
+_WIDTH, _BAND = 360, 60
+
+
+class Sequences(Arrays):
+    noun = "sequences"
+    caption = f"Originals are grey, and the server's reconstructions red. The first {MAX_CURVES} channels are drawn."
+
+    def draw(self, inputs: Tensor, like: Tensor | None = None) -> list[Image.Image]:
+        return [_curves(own, None if like is None else like[row]) for row, own in enumerate(inputs)]
+
+    def compare(self, pairs: Pairs) -> list[tuple[None, Image.Image]]:
+        return [(None, picture) for picture in self.draw(pairs.guess, pairs.truth)]
+
+
+def _curves(guess: Tensor, truth: Tensor | None) -> Image.Image:
+    """One band for each channel, all on the same scale."""
+    shown = (guess if truth is None else truth)[:, :MAX_CURVES]
+    band = max(_BAND, 3 * _BAND // shown.shape[1])
+    picture = Image.new("RGB", (_WIDTH, band * shown.shape[1]), "white")
+    low, high = shown.aminmax(dim=0)
+    scale, times = 0.9 * band / ((high - low).max() + 1e-12), torch.linspace(4, _WIDTH - 4, len(shown)).tolist()
+    for values, colour, width in ((truth, "#b5bac0", 9), (guess, "#c4251a", 3)):
+        heights = [] if values is None else (((low + high) / 2 - values[:, :MAX_CURVES]) * scale).T
+        for channel, curve in enumerate(heights):
+            points = list(zip(times, (curve.clamp(-band, band) + band * (channel + 0.5)).tolist(), strict=True))
+            ImageDraw.Draw(picture).line(points, colour, width, "curve")
+    return picture

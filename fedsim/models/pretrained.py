@@ -1,0 +1,103 @@
+"""Models and tokenizers of ``transformers``, by the name ``hf:NAME`` or ``hf:FOLDER``."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedsim.core.errors import InputError, blame
+from fedsim.core.plugins import HUB, import_extra
+from fedsim.core.spaces import ImageSpace, Space, TextSpace
+from fedsim.models.attention import trim
+
+MAX_LENGTH = 128
+"""Tokens of a text, unless the user says otherwise."""
+
+
+def hub_model(
+    name: str, space: Space, classes: int, /, *, lora: int | None = None, dropout: bool = False, **config: Any
+) -> nn.Module:
+    """A pretrained classifier of text or images, with a new last layer. Other settings go to from_pretrained."""
+    if not isinstance(space, TextSpace | ImageSpace):
+        raise InputError(f"{name} takes text or images. For text, name its column in data.text.")
+    task = "Sequence" if isinstance(space, TextSpace) else "Image"
+    settings = {"num_labels": classes, "ignore_mismatched_sizes": True, "dtype": torch.float32} | config
+    safe = {"use_safetensors": True, "output_loading_info": True}
+    model, loading = _load(f"AutoModelFor{task}Classification", name, settings | safe)
+    if lora:
+        peft = import_extra("peft", "text", "LoRA")
+        transposed = any(type(layer).__name__ == "Conv1D" for layer in model.modules())
+        peft.inject_adapter_in_model(peft.LoraConfig(r=lora, lora_alpha=lora, fan_in_fan_out=transposed), model)
+        for key in (*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])):
+            model.get_parameter(key).requires_grad_()
+    trained: nn.Module = model.train(dropout)
+    return trained
+
+
+def load_tokenizer(name: str) -> Any:
+    return _load("AutoTokenizer", name, {})
+
+
+def text_space(tokenizer: Any, length: int, name: str = "text") -> TextSpace:
+    """A tokenizer with no padding token, such as GPT-2's, pads with its end of text."""
+    pad = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    if pad is None:
+        raise InputError("The tokenizer has neither a padding token nor an end of text.")
+    bare, whole = tokenizer("the", add_special_tokens=False)["input_ids"], tokenizer("the")["input_ids"]
+    first, word = bare[0], bare[-1]
+    special, before = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id} | {pad}, tokenizer.decode([word])
+    texts = tokenizer.batch_decode([[word, n] for n in range(len(tokenizer))], clean_up_tokenization_spaces=False)
+    tokens = tuple("" if number in special else text.removeprefix(before) for number, text in enumerate(texts))
+    start, end = tuple(whole[: whole.index(first)]), tuple(whole[whole.index(first) + len(bare) :])
+    return TextSpace(name=name, shape=(length,), tokens=tokens, pad=pad, start=start, end=end)
+
+
+def mask_padding(model: nn.Module, space: TextSpace) -> None:
+    """Lets a model that takes an ``attention_mask`` be called with padded ids alone."""
+    if "attention_mask" in inspect.signature(model.forward).parameters:
+        if (config := getattr(model, "config", None)) is not None:
+            config.pad_token_id, config.use_cache = space.pad, False
+        model.register_forward_pre_hook(_Mask(space.pad), with_kwargs=True)
+
+
+@dataclass(frozen=True)
+class _Mask:
+    pad: int
+
+    def __call__(self, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if kwargs or len(args) != 1:
+            return args, kwargs
+        ids = trim(args[0], self.pad)
+        return (ids,), {"attention_mask": ids.ne(self.pad).long()}
+
+
+def _load(kind: str, name: str, settings: dict[str, Any]) -> Any:
+    """From the disk if it is there. Only otherwise is the hub asked. No code of the model's own is ever run."""
+    transformers, place = import_extra("transformers", "text", name), name.removeprefix(HUB)
+    load, settings = getattr(transformers, kind).from_pretrained, settings | {"trust_remote_code": False}
+    with _quiet(transformers.logging):
+        with contextlib.suppress(OSError, ValueError):
+            found = load(place, **settings | {"local_files_only": True})
+            if kind != "AutoTokenizer" or len(found) > len(found.all_special_ids):  # its files may be missing
+                return found
+        try:
+            return load(place, **settings)
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot load {name} from the disk or the hub: {blame(error)}") from error
+
+
+@contextlib.contextmanager
+def _quiet(logging: Any) -> Iterator[None]:
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
