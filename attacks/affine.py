@@ -21,6 +21,7 @@ from fedsim.core.plugins import SETTINGS
 class Affine(Matching):
     """Confines the batch to the affine hull that a linear layer's weight and bias gradients give away."""
 
+    uses_spans: ClassVar[bool] = True
     hull: ClassVar[Literal["affine", "linear"]] = "affine"
 
     mode: Literal["hard", "soft"] = "hard"

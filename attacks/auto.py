@@ -8,11 +8,13 @@ from fedsim.attacks.engine import Candidate, Recipe, match
 from fedsim.attacks.evidence import Evidence
 from fedsim.attacks.exact import solve, with_hulls
 from fedsim.attacks.labels import is_classifier
+from fedsim.attacks.patches import has_patches, recover_patches
 from fedsim.attacks.search import Deadline
+from fedsim.attacks.sequences import has_recurrence, recover_sequences
 from fedsim.attacks.tables import is_table, recover_rows
 from fedsim.core.errors import AttackError
 
-SPECIALISTS = ((is_table, recover_rows),)
+SPECIALISTS = ((is_table, recover_rows), (has_recurrence, recover_sequences), (has_patches, recover_patches))
 """Attacks made for one kind of data or model, each with its test of whether it applies."""
 OVERFULL_SAMPLES = 128
 MAX_UNROLLED = 4

@@ -4,15 +4,17 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import AfterValidator, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from fedsim.attacks.engine import Candidate
+from fedsim.attacks.activations import invert_activations
+from fedsim.attacks.engine import Candidate, Recipe
 from fedsim.attacks.evidence import Evidence, examine
 from fedsim.attacks.search import Deadline
+from fedsim.attacks.text import is_text, recover_texts
 from fedsim.core.observation import Observation, Reconstruction
 from fedsim.core.plugins import SETTINGS
 
@@ -43,6 +45,7 @@ def _without_denormals() -> Iterator[None]:
 
 @dataclass(frozen=True, kw_only=True, config=SETTINGS)
 class BuiltinAttack(ABC):
+    uses_spans: ClassVar[bool] = True
     steps: PositiveInt | None = None
     """Of gradient matching. The default follows from the size of the model and of the batch."""
     seconds: PositiveFloat | None = None
@@ -55,8 +58,11 @@ class BuiltinAttack(ABC):
             ("cuda" if torch.cuda.is_available() else "cpu") if self.device == "auto" else self.device
         )
         with _without_denormals():
-            rounds = [examine(seen, device) for seen in (observation, *observation.earlier)]
-            found = self.search(rounds, deadline)
+            if observation.protocol.sends == "activations":  # no gradient to examine
+                found, *notes = invert_activations(observation, self.steps, device, deadline)
+            else:
+                rounds = [examine(seen, device) for seen in (observation, *observation.earlier)]
+                found, notes = self._search(rounds, deadline), rounds[0].notes
         inputs = found.inputs.cpu()
         return Reconstruction(
             inputs=inputs if found.settled else observation.space.snap(inputs),
@@ -64,8 +70,13 @@ class BuiltinAttack(ABC):
             certified=found.certified,
             confidence=found.confidence,
             residual=found.misfit,
-            notes=tuple(dict.fromkeys(rounds[0].notes)),
+            notes=tuple(dict.fromkeys(notes)),
         )
+
+    def _search(self, rounds: list[Evidence], deadline: Deadline) -> Candidate:
+        if is_text(rounds[0]):  # no search among real numbers applies
+            return recover_texts(rounds, Recipe(steps=self.budget(rounds)), deadline, spans=self.uses_spans)
+        return self.search(rounds, deadline)
 
     @abstractmethod
     def search(self, rounds: list[Evidence], deadline: Deadline) -> Candidate:

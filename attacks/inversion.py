@@ -69,6 +69,8 @@ def _labels(cut: Cut, coordinates: Tensor, deadline: Deadline) -> Tensor:
 
 def is_buried(evidence: Evidence) -> bool:
     """Whether the first fully connected layer is too far from the inputs for its features to give them away."""
+    if any(evidence.gradient[key].ndim > 1 for key in evidence.structure.others):  # recurrence, attention or graphs
+        return evidence.structure.layers[:-1] == [] or any(layer.rows > 1 for layer in evidence.structure.layers)
     for depth, layer in enumerate(evidence.structure.layers):
         if layer.convolution is None and layer.rows == 1:
             features, values = evidence.gradient[layer.weight].shape[1], math.prod(evidence.observation.space.shape)

@@ -15,6 +15,7 @@ from fedsim.core.plugins import SETTINGS
 
 @dataclass(frozen=True, kw_only=True, config=SETTINGS)
 class Matching(BuiltinAttack):
+    uses_spans: ClassVar[bool] = False
     objective: ClassVar[Objective] = "cosine"
 
     optimizer: Optimizer = "signed"

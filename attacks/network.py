@@ -67,8 +67,8 @@ class Network:
         self._matrices = {x: Constant(x.matrix(self.tensors[x.weight])) for x in structure.layers if x.is_linear}
         self._affine: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def forward(self, inputs: Tensor, softness: Softness | None = None) -> Pass:
-        run = _Run(self, softness)
+    def forward(self, inputs: Tensor, softness: Softness | None = None, pooling: float = 0.0) -> Pass:
+        run = _Run(self, softness, pooling)
         run.seen.outputs = intercept(self.model, inputs.clone(), run)
         return run.seen
 
@@ -161,6 +161,8 @@ class _Run:
         name = call.name
         if name in ("linear", "conv2d"):
             layer = self.network._layers.get(id(call.arguments()["weight"]))
+            if not layer and self.pooling and name == "conv2d":
+                return call().contiguous(memory_format=torch.channels_last)
             return self._layer(call, layer) if layer else call()
         if name in ("relu", "leaky_relu") and self.softness:
             slope = call.arguments().get("negative_slope", 0.0)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedsim.attacks.evidence import Evidence
+from fedsim.attacks.hull import FLOOR
 from fedsim.attacks.layers import Layer
 from fedsim.attacks.network import Pass
 
@@ -21,7 +22,7 @@ class Whitener:
     def __init__(self, gradient: Tensor, noise: float = 0.0) -> None:
         self.left, self.values, basis = torch.linalg.svd(gradient.double(), full_matrices=False)
         self.right = basis.T
-        self.edge = max(noise * sum(map(math.sqrt, gradient.shape)), 3e-7 * self.values[0].item(), 1e-300)
+        self.edge = max(noise * sum(map(math.sqrt, gradient.shape)), FLOOR * self.values[0].item(), 1e-300)
         """No singular value below this stands out from noise and rounding."""
 
     def sides(self, floor: float, powers: tuple[float, float]) -> tuple[Tensor, Tensor, Tensor]:

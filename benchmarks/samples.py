@@ -1,5 +1,6 @@
 """One batch of any kind of data, the update that it gives, and the score of an attack on that."""
 
+import copy
 import dataclasses
 import functools
 import json
@@ -11,12 +12,17 @@ from torch.nn.functional import cross_entropy
 
 from common import observe
 from fedsim.attacks import build_attack, run_attack
+from fedsim.clients.split import defended
 from fedsim.config import Experiment
-from fedsim.core.seeds import generator, threads
+from fedsim.core.observation import Protocol
+from fedsim.core.seeds import generator, seeded, threads
+from fedsim.core.spaces import examples
 from fedsim.data.dataset import Rows
+from fedsim.defenses import describe
 from fedsim.experiment.design import Given
 from fedsim.experiment.setup import Setup
 from fedsim.kinds import kind_of
+from fedsim.models.split import Front, find_cut, forget
 from fedsim.scoring.score import score
 
 DATA = {
@@ -72,3 +78,14 @@ def case(folder, data, model, size, seed, *, steps=0, lr=1e-3, **defense):
     truth = client.train[torch.randperm(len(client.train), generator=random)[:size]]
     seen = dataclasses.replace(observe(net, truth.inputs, truth.labels, seed=seed, **defense), space=setup.space)
     return Case(seen, truth, client.decoys[:2000])
+
+
+def at_the_cut(whole, cut, *, knows_front=True, defenses=()):
+    """The same batch under split learning."""
+    seen, name = whole.observation, find_cut(whole.observation.model, cut, examples(whole.space, 3))
+    with seeded(0, "split"):
+        sent, model = defended(Front(seen.model, name)(whole.truth.inputs), defenses), copy.deepcopy(seen.model)
+        forget(model, [] if knows_front else list(model.state_dict()))
+    protocol = Protocol(sends="activations", cut=name, knows_front=knows_front, defenses=tuple(map(describe, defenses)))
+    changes = {"model": Front(model, name), "update": {"activations": sent}, "labels": whole.truth.labels}
+    return Case(dataclasses.replace(seen, protocol=protocol, **changes), whole.truth, whole.decoys)

@@ -13,17 +13,19 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, MetricR
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 from flwr.common.constant import ErrorCode
-from torch import nn
+from torch import Tensor, nn
 
 from fedsim.clients.node import Node
 from fedsim.clients.private import PrivateModel
 from fedsim.clients.secure import secure_mod
+from fedsim.clients.split import activate, defended, front_update
 from fedsim.clients.training import local_update
 from fedsim.config import Federation
 from fedsim.core import wire
 from fedsim.core.errors import blame
 from fedsim.core.losses import Loss
 from fedsim.core.seeds import seeded
+from fedsim.core.tensors import Tensors
 from fedsim.defenses import Defense, defend, keeps_state
 from fedsim.defenses.budget import Budget
 
@@ -57,8 +59,9 @@ def client_app(
     @app.train(mods=[secure_mod(node_of)])
     def train(message: Message, context: Context) -> Message:
         node = node_of(context)
-        server_round = int(str(message.content.config_records[wire.CONFIG][wire.ROUND]))
-        weights = wire.unpack(message.content.array_records[wire.WEIGHTS])
+        if settings.algorithm == "split":
+            raise PermissionError("under split learning it sends no whole update")
+        server_round, weights = _read(message)
         plan = node.batches(settings, server_round)
         batches = (node.examples(rows, server_round) for rows in plan)
         with seeded(node.seed, "training", server_round):
@@ -73,10 +76,47 @@ def client_app(
         # No count depends on what the rows hold, or on a Poisson draw.
         samples = node.budget.expected_samples if node.budget else len(torch.cat(plan).unique())
         counts = {wire.HELD: len(node.rows), wire.SAMPLES: samples, wire.STEPS: len(plan)}
-        content = RecordDict({wire.UPDATE: ArrayRecord(update), wire.METRICS: MetricRecord(dict(counts))})
-        return Message(content, reply_to=message)
+        return _reply(message, update, counts)
+
+    def activations(message: Message, node: Node) -> tuple[Tensor, Tensor, Tensors]:
+        """The same for both messages of a round. With them, the labels and the weights."""
+        if not isinstance(settings.cut, str):
+            raise PermissionError("it sends activations only under split learning")
+        server_round, weights = _read(message)
+        inputs, labels = node.examples(node.batches(settings, server_round)[0], server_round)
+        with seeded(node.seed, "training", server_round):
+            return activate(scratch(), settings.cut, weights, inputs), labels, weights
+
+    @app.train(wire.FORWARD)
+    def forward(message: Message, context: Context) -> Message:
+        node = node_of(context)
+        own, labels, _ = activations(message, node)
+        with (
+            seeded(node.seed, "defenses", _read(message)[0]),
+            _remembered(node.defenses, context if roaming else None) as defenses,
+        ):
+            record = ArrayRecord({wire.ACTIVATIONS: defended(own, defenses), wire.LABELS: labels})
+        return Message(RecordDict({wire.SPLIT: record}), reply_to=message)
+
+    @app.train(wire.BACKWARD)
+    def backward(message: Message, context: Context) -> Message:
+        node, slope = node_of(context), wire.unpack(message.content.array_records[wire.SPLIT])[wire.ACTIVATIONS]
+        own, labels, weights = activations(message, node)
+        counts = {wire.HELD: len(node.rows), wire.SAMPLES: len(labels), wire.STEPS: 1}
+        return _reply(message, front_update(scratch(), weights, own, slope), counts)
 
     return app
+
+
+def _read(message: Message) -> tuple[int, Tensors]:
+    """The round, and the weights."""
+    server_round = int(str(message.content.config_records[wire.CONFIG][wire.ROUND]))
+    return server_round, wire.unpack(message.content.array_records[wire.WEIGHTS])
+
+
+def _reply(message: Message, update: Tensors, counts: dict[str, int]) -> Message:
+    content = RecordDict({wire.UPDATE: ArrayRecord(update), wire.METRICS: MetricRecord(dict(counts))})
+    return Message(content, reply_to=message)
 
 
 def _spend(budget: Budget, context: Context) -> None:

@@ -24,7 +24,7 @@ def plan_batches(rows: int, settings: Federation, seed: int, server_round: int) 
         return batches
 
     first = epoch()
-    if settings.algorithm == "fedsgd":
+    if settings.one_batch:
         return [first[0][: settings.batch_size]]
     steps = settings.local_steps or len(first) * (settings.local_epochs or 1)
     return [*first, *(batch for _ in range(1, math.ceil(steps / len(first))) for batch in epoch())][:steps]

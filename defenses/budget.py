@@ -49,7 +49,7 @@ class Budget:
         """The same noise, for other batches."""
         batch = min(federation.batch_size, rows)
         steps = federation.local_steps or math.ceil(rows / batch) * (federation.local_epochs or 1)
-        return replace(self, rate=batch / rows, batch=batch, steps=1 if federation.algorithm == "fedsgd" else steps)
+        return replace(self, rate=batch / rows, batch=batch, steps=1 if federation.one_batch else steps)
 
     @property
     def expected_samples(self) -> int:
@@ -70,7 +70,7 @@ class Budget:
         if federation.algorithm == "fedavg" and federation.optimizer != "sgd":
             return federation.lr * math.sqrt(self.steps) if self.sigma else 0.0
         gains = [sum(federation.momentum**i for i in range(min(left + 1, 1000))) for left in range(self.steps)]
-        response = 1.0 if federation.algorithm == "fedsgd" else federation.lr * math.hypot(*gains)
+        response = 1.0 if federation.one_batch else federation.lr * math.hypot(*gains)
         return self.sigma * self.settings.max_norm / self.batch * response
 
     def guarantee(self, steps: int) -> Guarantee | None:

@@ -13,8 +13,10 @@ from torch import nn
 
 from fedsim.core import wire
 from fedsim.core.observation import Observation
-from fedsim.core.seeds import derive
+from fedsim.core.seeds import derive, seeded
+from fedsim.core.spaces import examples
 from fedsim.core.tensors import Tensors, fault
+from fedsim.models.split import Front, forget, front_keys
 from fedsim.server.grids import Relay, Send
 from fedsim.server.strategy import RoundLog, read_count, read_update
 
@@ -86,7 +88,8 @@ class Adversary:
             elif reply.has_content() and not fault(update := read_update(reply), state):
                 self._note(reply)
                 if self.only in (None, node):
-                    held[node] = update
+                    split = reply.content.array_records.get(wire.SPLIT)
+                    held[node] = wire.unpack(split) if split else update
                     held = {best: held[best] for best in sorted(held, key=self._priority)[: self.targets]}
             yield reply
         with torch.random.fork_rng(devices=[]):  # the strategy is in mid-round
@@ -103,12 +106,26 @@ class Adversary:
         self._whole_data = {node: history for node, history in self._whole_data.items() if node in updates}
         for node, update in updates.items():
             observation, counts = self._observe(update, [node]), self._counts[node]
-            if counts[wire.SAMPLES] == counts[wire.HELD] and self.same_inputs and not self.private_noise:
+            if observation.protocol.cut:
+                observation = self._at_the_cut(observation)
+            elif counts[wire.SAMPLES] == counts[wire.HELD] and self.same_inputs and not self.private_noise:
                 history = self._whole_data.setdefault(node, [])  # all its rows, so the same ones every round
                 earlier = tuple(history)
                 history += [observation][: MAX_EARLIER - len(history)]
                 observation = dataclasses.replace(observation, earlier=earlier)
             self.keep(Capture("received", server_round, (node,), observation))
+
+    def _at_the_cut(self, seen: Observation) -> Observation:
+        """Unless the server knows the clients' layers, it has only their architecture."""
+        assert seen.protocol.cut
+        model = seen.model if seen.protocol.knows_front else copy.deepcopy(seen.model)
+        if not seen.protocol.knows_front:
+            with seeded(self.seed, "blind"):
+                forget(model, front_keys(copy.deepcopy(model), seen.protocol.cut, examples(seen.space, 2)))
+        update = {wire.ACTIVATIONS: seen.update[wire.ACTIVATIONS]}
+        return dataclasses.replace(
+            seen, model=Front(model, seen.protocol.cut), update=update, labels=seen.update[wire.LABELS]
+        )
 
     def _record_sum(self, server_round: int, mean: Tensors, colluders: Mapping[int, Tensors]) -> None:
         honest = [node for node in self._counts if node not in colluders]
@@ -124,7 +141,7 @@ class Adversary:
 
     def see_release(self, entry: RoundLog, defenses: Sequence[dict[str, Any]]) -> None:
         """Consecutive models give away the step between them: the mean, after the server's `defenses`."""
-        if self._counts and entry.step and self.only in (None, *entry.accepted):
+        if self._counts and entry.step and not self.known.protocol.cut and self.only in (None, *entry.accepted):
             observation = self._observe(entry.step, entry.accepted, defenses)
             self.keep(Capture("released", entry.round, tuple(entry.accepted), observation))
 

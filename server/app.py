@@ -19,6 +19,7 @@ from fedsim.server.adversary import Adversary, Capture
 from fedsim.server.grids import Orderly
 from fedsim.server.roll import call_roll
 from fedsim.server.secure import SecureSum, Sharing
+from fedsim.server.split import SplitServer
 from fedsim.server.strategy import Averaging, RoundLog
 
 MAX_EVALUATIONS = 50
@@ -93,6 +94,8 @@ def server_app(brief: Brief, keep: Callable[[Capture], None], log: Callable[[Rou
         state = brief.known.model.state_dict()
         if brief.sharing:
             grid = SecureSum(brief.sharing, weights, state, brief.seed).wrap(grid, context)
+        if isinstance(settings.cut, str):
+            grid = SplitServer(brief.known, settings.cut, brief.seed).wrap(grid)
         strategy.start(adversary.tap(grid), ArrayRecord(state), num_rounds=settings.rounds)
 
     return app

@@ -20,6 +20,7 @@ from fedsim.core.observation import Observation, Protocol
 from fedsim.core.spaces import Space
 from fedsim.core.tensors import Tensors, fault, separate
 from fedsim.models.graph import Graph, GraphModel, capture
+from fedsim.models.split import Front
 
 _KEY = "fedsim.observation"
 
@@ -77,6 +78,7 @@ def load_observation(path: Path, build: Callable[[Space, Tensors], nn.Module] | 
         header = _Header.model_validate_json(text)
         if build:
             template = build(header.space, _under("weights/0/", tensors))
+            template = Front(template, cut) if (cut := header.protocols[0].cut) else template
         elif header.graph:
             template = GraphModel(header.graph, _under("weights/0/", tensors) | _under("constants/", tensors))
         else:
@@ -85,7 +87,9 @@ def load_observation(path: Path, build: Callable[[Space, Tensors], nn.Module] | 
         for index, protocol in enumerate(header.protocols):
             model, update = copy.deepcopy(template), _under(f"update/{index}/", tensors)
             weights = _under(f"weights/{index}/", tensors)
-            if reason := fault(weights, model.state_dict()) or fault(update, model.state_dict()):
+            if reason := fault(weights, model.state_dict()) or fault(
+                update, update if protocol.cut else model.state_dict()
+            ):
                 raise InputError(f"{path} cannot be attacked: {reason}.")
             model.load_state_dict(weights)
             rounds.append(Observation(model=model, update=update, space=header.space, protocol=protocol, loss=loss))

@@ -86,6 +86,8 @@ class Averaging(Strategy):
                     continue
                 if secure := reply.content.metric_records.get(COST):
                     sizes[node], rounding = int(str(secure[BYTES])), float(str(secure[ROUNDING]))
+                elif split := reply.content.array_records.get(wire.SPLIT):
+                    sizes[node] = encoded_size({"": wire.unpack(split)[wire.ACTIVATIONS]}, self.defenses.client)
                 else:
                     sizes[node] = encoded_size(update, self.defenses.client)
                 weight = self.weights[node]
@@ -113,7 +115,7 @@ class Averaging(Strategy):
         return sum(self.weights[node] for node in accepted)
 
     def _step(self, mean: Tensors) -> None:
-        gradients = dict(self.model.named_parameters()) if self.settings.algorithm == "fedsgd" else {}
+        gradients = dict(self.model.named_parameters()) if self.settings.one_batch else {}
         state = self.model.state_dict()
         self.optimizer.zero_grad()
         for key, value in mean.items():

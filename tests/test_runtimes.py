@@ -112,6 +112,7 @@ def test_a_call_with_no_route_is_counted(machine):
     assert unroutable(machine.run("unshare", "--net", "bash", "-c", script)) == 1
 
 
+@pytest.mark.skipif(not has_namespaces(), reason="needs network namespaces")
 def test_a_cluster_of_two_nodes_with_no_shared_disk(machine, experiment, run, tmp_path, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     (home / "ray_bootstrap_config.yaml").write_text("{}")
@@ -125,27 +126,26 @@ def test_a_cluster_of_two_nodes_with_no_shared_disk(machine, experiment, run, tm
         "        return Reconstruction(inputs=torch.zeros(4, 1, 14, 14), labels=torch.zeros(4), notes=notes)\n"
     )
     (port,) = free_ports(1)
-    hide = (
-        ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {tmp_path}; exec "$@"', "-"]
-        if has_namespaces()
-        else []
-    )
-    for name, role in (
-        ("head", ["--head", "--port", port, "--include-dashboard=false"]),
-        ("other", ["--address", f"127.0.0.1:{port}"]),
-    ):
-        resources = ["--num-cpus", 1, "--num-gpus", 1, "--object-store-memory", 10**8]
-        node = machine.start(
-            *hide,
-            "ray",
-            "start",
-            "--block",
-            *role,
-            *resources,
-            env=SWITCHES | {"HOME": str(home), "NODE": name},
-            cwd=home,
-        )
-        until(lambda node=node: "--block" in node.log.read_text())
+    hide = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {tmp_path}; exec "$@"', "-"]
+    roles = {
+        "head": ["--head", "--port", port, "--include-dashboard=false"],
+        "other": ["--address", f"127.0.0.2:{port}"],
+    }
+    for number, (name, role) in enumerate(roles.items(), 2):
+        own = [
+            "--node-ip-address",
+            f"127.0.0.{number}",
+            "--num-cpus",
+            1,
+            "--num-gpus",
+            1,
+            "--object-store-memory",
+            10**8,
+        ]
+        env = SWITCHES | {"HOME": str(home), "NODE": name, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}  # several nodes
+        node = machine.start(*hide, "ray", "start", "--block", *role, *own, env=env, cwd=home)
+        until(lambda node=node: "--block" in node.log.read_text() or node.poll())
+        assert not node.poll(), node.log.read_text()
     changes = [
         'model={name="own.py:build"}',
         "adversary.stress_test=false",
@@ -154,11 +154,11 @@ def test_a_cluster_of_two_nodes_with_no_shared_disk(machine, experiment, run, tm
     ]
     spied = flags(*changes, "adversary.attacks=['spy.py:Where']", "federation.rounds=3")
     machine.run(
-        *FEDSIM, "run", experiment, "--runtime", "ray", "--address", f"127.0.0.1:{port}", "--out", "there", *spied
+        *FEDSIM, "run", experiment, "--runtime", "ray", "--address", f"127.0.0.2:{port}", "--out", "there", *spied
     )
     policies = results_in(tmp_path / "there")["policies"]
     notes = {tuple(attempt["notes"]) for policy in policies.values() for attempt in policy["attempts"]}
-    assert notes == {(node, "0", str(not has_namespaces())) for node in ("head", "other")}
+    assert notes == {(node, "0", "False") for node in ("head", "other")}
     assert [len(entry["clients"]) for entry in policies["die"]["rounds"]] == [3, 2, 3]
     here = run(*changes[:-1], "federation.rounds=3", "adversary.attacks=['analytic']", "policies.die={}")
     assert policies["none"]["model_sha256"] == here["policies"]["none"]["model_sha256"]

@@ -91,6 +91,7 @@ class Adversary(Table):
     released: bool = True
     stress_test: bool = True
     grant_labels: bool = False
+    knows_front: bool = True
     save_observations: bool = True
 
     @field_validator("attacks")

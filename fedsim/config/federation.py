@@ -18,7 +18,8 @@ class Federation(Table):
     min_clients: PositiveInt | None = None
     timeout: float = Field(default=3600.0, gt=0, le=40_000)
     rounds: PositiveInt = 20
-    algorithm: Literal["fedavg", "fedsgd"] = "fedavg"
+    algorithm: Literal["fedavg", "fedsgd", "split"] = "fedavg"
+    cut: PositiveInt | str | None = None
     batch_size: PositiveInt = 32
     local_epochs: PositiveInt | None = None
     local_steps: PositiveInt | None = None
@@ -37,11 +38,18 @@ class Federation(Table):
     def _one_amount_of_local_work(self) -> Self:
         if self.local_epochs and self.local_steps:
             raise ValueError("give local_epochs or local_steps, not both")
-        if self.algorithm == "fedsgd" and (self.local_epochs or self.local_steps or 1) > 1:
-            raise ValueError('fedsgd sends one gradient a round. For local epochs or steps use algorithm = "fedavg"')
+        if self.one_batch and (self.local_epochs or self.local_steps or 1) > 1:
+            raise ValueError(f'{self.algorithm} takes one batch a round. For local epochs or steps use "fedavg"')
+        if self.cut and self.algorithm != "split":
+            raise ValueError('cut goes with algorithm = "split"')
         if self.optimizer != "sgd" and self.momentum:
             raise ValueError(f"momentum is a setting of sgd, and {self.optimizer} has its own")
         return self
+
+    @property
+    def one_batch(self) -> bool:
+        """Whether a client computes one batch's gradient a round, and the server takes the step."""
+        return self.algorithm != "fedavg"
 
     def optimizing(self) -> dict[str, Any]:
         return self.model_dump(include={"optimizer", "lr", "momentum", "weight_decay"})

@@ -66,10 +66,11 @@ class Policy(Table):
 
         Another optimizer does not inherit the learning rate.
         """
-        work = {"local_epochs", "local_steps"}
-        replaced = work & set(self.federation) or self.federation.get("algorithm") == "fedsgd"
+        work, algorithm = {"local_epochs", "local_steps"}, self.federation.get("algorithm", federation.algorithm)
+        replaced = work & set(self.federation) or algorithm != "fedavg"
         other = self.federation.get("optimizer", federation.optimizer) != federation.optimizer
         dropped = (work if replaced else set()) | ({"lr", "momentum"} if other else set())
+        dropped |= {"cut"} if algorithm != "split" else set()
         return Federation.model_validate(federation.model_dump(exclude=dropped) | self.federation)
 
 

@@ -17,8 +17,12 @@ class Protocol(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    sends: Literal["gradient", "difference"] = "gradient"
+    sends: Literal["gradient", "difference", "activations"] = "gradient"
     """A loss gradient, or the weights after local training minus those before. Buffers are always differences."""
+    cut: str | None = None
+    """For activations: the module that they come from. The observation's model ends there."""
+    knows_front: bool | None = None
+    """For activations: whether the model has the clients' weights, and not random ones."""
     samples: PositiveInt | None = None
     """Distinct samples behind the update."""
     held: PositiveInt | None = None
@@ -49,7 +53,7 @@ class Observation:
     protocol: Protocol = Protocol()  # noqa: RUF009 - frozen
     loss: Loss = cross_entropy
     labels: Tensor | None = None
-    """The batch's labels, sorted, only where the experiment grants them."""
+    """The batch's labels, sorted, only where the experiment grants them. Under split learning, as they were sent."""
     earlier: tuple["Observation", ...] = ()
     """Updates of other rounds that the server knows to come from the same samples."""
 

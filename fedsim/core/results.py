@@ -102,6 +102,13 @@ class Membership(BaseModel):
     confidence: float
 
 
+class Split(BaseModel):
+    cut: str
+    depth: int
+    """Layers with weights on the clients."""
+    knows_front: bool
+
+
 class PolicyResult(View):
     """Its own fields of `View` are the received view, on the updates really sent."""
 
@@ -114,6 +121,7 @@ class PolicyResult(View):
     server: list[str]
     protocol: list[str] = []
     """DP-SGD, secure aggregation, and changes to the federation."""
+    split: Split | None = None
     bytes_sent: int | None = None
     site_accuracy: dict[str, float]
     rounds: list[Round]

@@ -22,6 +22,7 @@ from torch import nn
 from fedsim.attacks import try_attack
 from fedsim.clients.app import client_app
 from fedsim.config import restore_experiment
+from fedsim.core import wire
 from fedsim.core.errors import InputError, RunError
 from fedsim.core.seeds import threads
 from fedsim.core.spaces import Space
@@ -69,7 +70,11 @@ def apps(module: str) -> tuple[ServerApp, ClientApp]:
     server = ServerApp()
     server.main()(functools.partial(_serve, folder))
     client = ClientApp()
-    for register in (client.query(), client.query("start"), client.train()):
+    for register in (
+        client.query(),
+        client.query(wire.START),
+        *map(client.train, ("default", wire.FORWARD, wire.BACKWARD)),
+    ):
         register(functools.partial(_answer, folder))
     return server, client
 

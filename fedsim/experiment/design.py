@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,14 @@ from fedsim.core.errors import InputError
 from fedsim.core.losses import Loss, build_loss, recognise
 from fedsim.core.observation import Observation, Protocol
 from fedsim.core.plugins import anchor
-from fedsim.core.spaces import Category, ImageSpace, Space
+from fedsim.core.spaces import Category, ImageSpace, Space, examples
 from fedsim.core.tensors import read_tensors
 from fedsim.data.augment import Augmenter
 from fedsim.data.dataset import Rows
 from fedsim.defenses import describe, find_defenses
 from fedsim.experiment.plan import Plan
 from fedsim.models import Blueprint, find_factory
+from fedsim.models.split import find_cut
 from fedsim.server.app import Brief
 
 
@@ -52,6 +53,8 @@ class Design:
     loss: Loss
     attacks: dict[str, Attack]
     defenses: dict[str, Callable[..., Any]]
+    cuts: dict[str, str]
+    """The clients' last module under each policy of split learning, once it is found."""
 
     @staticmethod
     def of(experiment: Experiment, folder: Path, space: Space, sizes: Sequence[int], given: Given) -> "Design":
@@ -73,7 +76,7 @@ class Design:
             (settings.weights, read_tensors(folder / Path(settings.weights).expanduser())) if settings.weights else None
         )
         blueprint = Blueprint(settings.name, factory, settings.args, space, start, settings.freeze)
-        return Design(experiment, space, sizes, blueprint, loss, attacks, defenses)
+        return Design(experiment, space, sizes, blueprint, loss, attacks, defenses, {})
 
     def build(self, seed: int) -> tuple[nn.Module, list[str]]:
         """The initial model, and what fedsim changed in it."""
@@ -86,7 +89,12 @@ class Design:
 
     def plan(self, name: str) -> Plan:
         """With defenses of its own, since they may keep state."""
-        return Plan.of(self.experiment, name, self.defenses, len(self.sizes))
+        plan = Plan.of(self.experiment, name, self.defenses, len(self.sizes))
+        if plan.federation.algorithm != "split":
+            return plan
+        if name not in self.cuts:
+            self.cuts[name] = find_cut(self.build(0)[0], plan.federation.cut or 1, examples(self.space, 3))
+        return replace(plan, federation=plan.federation.model_copy(update={"cut": self.cuts[name]}))
 
     def node(self, plan: Plan, client: int, rows: Rows, seed: int, place: int) -> Node:
         """A `client`, in some `place` of a cohort."""
@@ -101,6 +109,9 @@ class Design:
         protocol = Protocol(batch_size=settings.batch_size, defenses=tuple(map(describe, plan.defenses.client)))
         if settings.algorithm == "fedavg":
             protocol = protocol.model_copy(update={"sends": "difference", **settings.optimizing()})
+        elif settings.algorithm == "split":
+            knows = self.experiment.adversary.knows_front
+            protocol = protocol.model_copy(update={"sends": "activations", "cut": settings.cut, "knows_front": knows})
         noise = {size: budget.update_noise(settings) for size in set(sizes) if (budget := plan.budget(size))}
         return Brief(
             known=Observation(model=model, update={}, space=self.space, protocol=protocol, loss=self.loss),

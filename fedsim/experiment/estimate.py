@@ -43,7 +43,7 @@ def estimate_seconds(setup: Setup, workers: int, runtime: str) -> float:
         plan = setup.plan(name)
         settings, asked = plan.federation, plan.federation.asked(len(sizes))
         epoch = sum(math.ceil(size / settings.batch_size) for size in sizes) / len(sizes)
-        steps = 1 if settings.algorithm == "fedsgd" else settings.local_steps or epoch * (settings.local_epochs or 1)
+        steps = 1 if settings.one_batch else settings.local_steps or epoch * (settings.local_epochs or 1)
         work = steps * step * math.sqrt(settings.batch_size / len(rows)) * (PRIVATE_FACTOR if plan.policy.dp_sgd else 1)
         work += _timed(lambda plan=plan: defend(update, copy.deepcopy(plan.defenses.client)))  # type: ignore[misc]
         for fixed, each in (MESSAGE_SECONDS, *([SECURE_SECONDS] if plan.sharing else [])):

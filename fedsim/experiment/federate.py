@@ -100,7 +100,7 @@ class Cohort:
         launch(self, brief, keep, log)
         sent, final = [entry.bytes_sent for entry in logs if entry.accepted], logs[-1].model
         assert final is not None
-        guarantees = self._guarantees(logs, brief.weights) if evaluate else []
+        guarantees = self._guarantees(logs, brief.weights) if evaluate and not brief.settings.cut else []
         return Trained(final, rounds, guarantees, round(sum(sent) / max(1, len(sent))))
 
     def _round(self, entry: RoundLog, accuracy: float | None) -> Round:

@@ -9,7 +9,6 @@ from typing import ClassVar, Literal, Protocol
 
 import torch
 from pydantic import BaseModel
-from torch import nn
 
 from fedsim.attacks import try_attack
 from fedsim.attacks.evidence import MAX_SAMPLES
@@ -26,6 +25,7 @@ from fedsim.experiment.federate import Cohort, Launch, launch_here
 from fedsim.experiment.folder import WORK, file_stem, save_reconstruction, unpack_guess
 from fedsim.experiment.setup import Setup
 from fedsim.kinds import kind_of
+from fedsim.models.split import Front
 from fedsim.report.frames import save_csv
 from fedsim.runtimes.link import Link
 from fedsim.scoring.accuracy import accuracies
@@ -86,7 +86,11 @@ class Bench:
         self.setup, self.folder, self.training_threads, self.launch = setup, folder, training_threads, launch
         self.kind = kind_of(setup.data.space, setup.experiment.scoring)
         self._template = functools.cache(setup.model)
-        self._archive = functools.cache(lambda: Archive(self._template(), setup.space.shape, setup.space.dtype))
+        self._archive = functools.cache(self._new_archive)
+
+    def _new_archive(self, cut: str | None) -> Archive:
+        space = self.setup.space
+        return Archive(Front(self._template(), cut) if cut else self._template(), space.shape, space.dtype)
 
     def store(self, cohort: Cohort, capture: Capture, name: str, repeat: int, *, kept: bool = True) -> list[Update]:
         """Nothing, if every Poisson batch behind the update was empty."""
@@ -100,10 +104,10 @@ class Bench:
         update.looks = cohort.looks(capture)
         if capture.view == "received" or update.samples <= MAX_SAMPLES:
             observation = capture.observation
-            if adversary.grant_labels:
+            if adversary.grant_labels and observation.labels is None:
                 observation = dataclasses.replace(observation, labels=self.truth(update).labels.sort().values)
             update.file = f"{'observations' if kept and adversary.save_observations else WORK}/{name}.safetensors"
-            self._archive().save(observation, self.place(update.file))
+            self._archive(observation.protocol.cut).save(observation, self.place(update.file))
         for number, packed in enumerate(capture.guesses, 1):
             write_whole(self.place(_guess_file(update, number)), packed)
         return [update]
@@ -227,7 +231,9 @@ class Probe:
             cohort = Cohort(setup, plan.one_round(self.samples, max(sizes)), seed)
         else:
             cohort = Cohort(setup, plan.one_round(self.samples, sizes[client]), seed, [client])
-        model: nn.Module = bench.observation(self.like).model if self.like else setup.model()
+        model, seen = setup.model(), self.like and bench.observation(self.like)
+        if seen and seen.protocol.knows_front is not False:  # or the observation lacks the real weights
+            model.load_state_dict(seen.model.state_dict())
 
         def keep(capture: Capture) -> None:
             if capture.view == "received":

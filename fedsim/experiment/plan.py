@@ -12,7 +12,7 @@ from fedsim.clients.node import Masking
 from fedsim.config import Experiment, Federation, Policy
 from fedsim.core.errors import InputError, users_code
 from fedsim.core.tensors import check_patterns, fault, floating
-from fedsim.defenses import Defenses, Factories, Noise, Withhold, build_defenses, defend
+from fedsim.defenses import Defenses, Factories, Noise, Prune, Withhold, build_defenses, defend
 from fedsim.defenses.accounting import norm_bound
 from fedsim.defenses.budget import Budget
 from fedsim.server.secure import Sharing
@@ -40,6 +40,10 @@ class Plan:
         if (federation.min_clients or 0) > asked:
             raise InputError(f"min_clients is {federation.min_clients}, but only {asked} clients are asked in a round.")
         defenses = build_defenses(policy, factories, clients=asked, entropy=experiment.entropy)
+        if federation.algorithm == "split" and (part := _not_for_activations(policy, defenses)):
+            raise InputError(
+                f"under split learning the defenses act on each sample's activations, so {part} cannot apply."
+            )
         return cls(policy, federation, defenses, Sharing.plan(secure, asked) if secure else None, federation)
 
     def one_round(self, samples: int | None, rows: int) -> "Plan":
@@ -52,11 +56,11 @@ class Plan:
 
     def samples(self, rows: int) -> int:
         """Behind the update of a client that has these `rows`, without DP-SGD."""
-        steps = 1 if self.federation.algorithm == "fedsgd" else self.federation.local_steps or rows
+        steps = 1 if self.federation.one_batch else self.federation.local_steps or rows
         return min(rows, steps * self.federation.batch_size)
 
     def weight(self, rows: int) -> float:
-        return min(rows, self.federation.batch_size) if self.federation.algorithm == "fedsgd" else rows
+        return min(rows, self.federation.batch_size) if self.federation.one_batch else rows
 
     def budget(self, rows: int) -> Budget | None:
         settings = self.policy.dp_sgd
@@ -93,6 +97,17 @@ class Plan:
                 raise InputError(f"apply() must return a dict of tensors, not {type(update).__name__}.")
             if reason := fault(update, state):
                 raise InputError(f"the defended update is unusable: {reason}.")
+
+
+def _not_for_activations(policy: Policy, defenses: Defenses) -> str | None:
+    parts = {
+        "dp_sgd": policy.dp_sgd,
+        "secure_aggregation": policy.secure_aggregation,
+        "a defense on the server": policy.server,
+        "withhold": any(isinstance(defense, Withhold) for defense in defenses.client),
+        "error feedback": any(isinstance(defense, Prune) and defense.error_feedback for defense in defenses.client),
+    }
+    return next((name for name, used in parts.items() if used), None)
 
 
 def _call(name: str, settings: dict[str, object]) -> str:

@@ -8,6 +8,7 @@ from torch import nn
 
 from fedsim.clients.private import check_private
 from fedsim.config import Experiment
+from fedsim.core.errors import InputError
 from fedsim.core.seeds import derive, seeded
 from fedsim.data import load_data
 from fedsim.data.dataset import FederatedData, Rows
@@ -70,6 +71,8 @@ def prepare(experiment: Experiment, folder: Path, given: Given | None = None) ->
                 check_training(model, setup.loss, rows.inputs, rows.labels, len(setup.data.classes))
                 tried.add(size)
             with about(name):
+                if setup.space.discrete and policy.applied_to(experiment.federation).algorithm == "split":
+                    raise InputError("split learning is for images, tables and sequences, and not for text or graphs.")
                 setup.plan(name).check(model, sizes)
         if any(policy.dp_sgd for policy in experiment.policies.values()):
             check_private(model, setup.rows(3).inputs, setup.rows(3).labels, setup.loss)

@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from fedsim.attacks.evidence import MAX_SAMPLES
 from fedsim.config import CONTROL
 from fedsim.core.gallery import Pairs
-from fedsim.core.results import Guarantee, PolicyResult, StressTest, View
+from fedsim.core.results import Guarantee, PolicyResult, Split, StressTest, View
+from fedsim.core.spaces import examples
 from fedsim.experiment import stress
 from fedsim.experiment.audit import Findings, attack_all, judge, pairs_of, probe_all
 from fedsim.experiment.folder import WORK
 from fedsim.experiment.jobs import Infer, Inferred, Probe, Train, Trial, Update
+from fedsim.experiment.plan import Plan
 from fedsim.experiment.pool import Pool
+from fedsim.models.split import possible_cuts
 from fedsim.scoring.goal import recommend
 from fedsim.scoring.intervals import mean_interval
 
@@ -55,7 +58,7 @@ class Study:
         return {CONTROL: control} | {name: judge(self.pool.bench, own, control.broke) for name, own in outcomes.items()}
 
     def _conclude(self, name: str) -> PolicyResult:
-        trials, policy = self.trials[name], self.experiment.policies[name]
+        trials, policy, plan = self.trials[name], self.experiment.policies[name], self.setup.plan(name)
         guarantees = _weakest([guarantee for trial in trials for guarantee in trial.guarantees])
         best = min((g for g in guarantees if g.against == "server"), key=lambda g: g.epsilon, default=None)
         sites = zip(self.setup.data.clients, zip(*(trial.site_accuracy for trial in trials), strict=True), strict=True)
@@ -68,18 +71,27 @@ class Study:
             guarantees=guarantees,
             client=list(map(str, policy.client)),
             server=list(map(str, policy.server)),
-            protocol=self.setup.plan(name).describe(),
+            protocol=plan.describe(),
+            split=self._split(plan),
             bytes_sent=round(statistics.fmean(trial.bytes_sent for trial in trials)),
             site_accuracy={client.name: statistics.fmean(shares) for client, shares in sites},
             rounds=trials[0].rounds,
             model_sha256=trials[0].model_sha256,
         )
 
+    def _split(self, plan: Plan) -> Split | None:
+        if not isinstance(cut := plan.federation.cut, str):
+            return None
+        depth = possible_cuts(self.setup.model(), examples(self.setup.space, 3))[cut]
+        return Split(cut=cut, depth=depth, knows_front=self.experiment.adversary.knows_front)
+
     def _attack_released(self) -> None:
         """The released step is computed from what the server received, so it is attacked only where that leaks."""
         wanted = {}
         for name, result in self.policies.items():
             policy, updates = self.experiment.policies[name], self._updates(name, "released")
+            if self.setup.plan(name).federation.cut:
+                continue
             if result.verdict != "leaks":
                 reason = "The released models are computed from what the server received, and give away no more."
                 result.released = View(verdict=result.verdict, reason=reason)
@@ -106,6 +118,7 @@ class Study:
     def _infer(self) -> None:
         """Where reconstruction fails, and where there is an ε to check."""
         names = [name for name, p in self.policies.items() if p.guarantees or p.verdict != "leaks" or not p.recovered]
+        names = [name for name in names if not self.setup.plan(name).federation.cut]  # canaries need a gradient
         inferred = self.pool.run("training with canaries", Inferred, [Infer(name) for name in names])
         for name, found in zip(names, inferred, strict=True):
             self.policies[name].membership = found.views

@@ -15,11 +15,13 @@ def adoption(results: Results) -> str | None:
     assert results.recommended
     policy = Policy.model_validate(results.experiment["policies"][results.recommended])
     settings = policy.applied_to(Federation.model_validate(results.experiment["federation"]))
+    if settings.algorithm == "split":  # a mod acts on weights, and not on activations
+        return None
     sizes = list(results.data.sites.values())
     asked, parts = settings.asked(len(sizes)), []
     # The mod sees a change of weights. Under FedSGD that is the gradient times the learning rate.
-    unit = settings.lr if settings.algorithm == "fedsgd" else 1.0
-    if settings.algorithm == "fedsgd":
+    unit = settings.lr if settings.one_batch else 1.0
+    if settings.one_batch:
         parts.append(
             f"# Each client takes one plain SGD step a round, on {settings.batch_size} samples, at lr = {unit:g}."
         )
@@ -63,9 +65,7 @@ def _client_list(policy: Policy, unit: float, asked: int) -> list[dict[str, Any]
 def _dp_sgd(policy: Policy, settings: Federation) -> str:
     given = policy.dp_sgd
     assert given
-    steps = (
-        "1" if settings.algorithm == "fedsgd" else settings.local_steps or f"{settings.local_epochs or 1} * len(loader)"
-    )
+    steps = "1" if settings.one_batch else settings.local_steps or f"{settings.local_epochs or 1} * len(loader)"
     sigma = (
         f"get_noise_multiplier(\n        target_epsilon={given.epsilon!r}, target_delta={given.delta!r}, "
         f"sample_rate=1 / len(loader), steps={settings.rounds} * {steps}, accountant={given.accountant!r}\n    )"

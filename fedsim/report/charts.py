@@ -1,13 +1,14 @@
-"""The report's two charts, as SVG."""
+"""The report's charts, as SVG."""
 
 import io
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter, ScalarFormatter
 
 from fedsim.core.results import Results
 from fedsim.report import words
@@ -73,15 +74,35 @@ def accuracy_chart(results: Results) -> str:
     return data_uri("image/svg+xml", buffer)
 
 
+def depth_chart(results: Results) -> str | None:
+    """Leakage against the depth of the cut, with one line for each list of defenses."""
+    lines: dict[str, dict[int, tuple[float | None, ...]]] = {}
+    for policy in results.policies.values():
+        if policy.split and policy.worst_attempts():
+            figures = tuple(words.worst_mean(policy, field) for field in ("quality", "decoy_quality"))
+            lines.setdefault(", ".join(policy.client) or "no defense", {})[policy.split.depth] = figures
+    if all(len(points) < 2 for points in lines.values()):
+        return None
+    with _chart(results) as (axes, buffer):
+        for (name, points), colour in zip(lines.items(), itertools.cycle(_COLOURS)):
+            depths, (own, decoys) = sorted(points), zip(*map(points.__getitem__, sorted(points)), strict=True)
+            axes.plot(depths, own, "o-", color=colour, label=_label(name))
+            axes.plot(depths, decoys, ":", color=colour)
+        axes.set(xlabel="Layers on the clients", ylabel=f"{results.measure.name}, {results.measure.unit}")
+        axes.yaxis.set_major_formatter(ScalarFormatter())
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return data_uri("image/svg+xml", buffer)
+
+
 @contextmanager
 def _chart(results: Results) -> Iterator[tuple[Axes, io.BytesIO]]:
-    """Axes with accuracy upward. On leaving, the chart is in the buffer."""
+    """Axes with accuracy upward, unless that is changed. On leaving, the chart is in the buffer."""
     with mpl.rc_context({"text.parse_math": False, "svg.hashsalt": "fedsim", "svg.fonttype": "none", "font.size": 11}):
         figure = Figure(figsize=(6.4, 3.4 + 0.13 * len(results.policies)), layout="constrained")
         axes, buffer = figure.subplots(), io.BytesIO()
-        yield axes, buffer
         axes.set(ylabel=f"{words.accuracy(results)}, held out")
         axes.yaxis.set_major_formatter(PercentFormatter(1))
+        yield axes, buffer
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", alpha=0.25)
         if axes.get_legend_handles_labels()[0]:

@@ -14,7 +14,7 @@ from fedsim.core.spaces import Space
 from fedsim.kinds import Kind, kind_of
 from fedsim.report import words
 from fedsim.report.adoption import adoption
-from fedsim.report.charts import accuracy_chart, frontier, frontier_chart
+from fedsim.report.charts import accuracy_chart, depth_chart, frontier, frontier_chart
 from fedsim.report.frames import samples_frame
 from fedsim.report.pictures import png_uri
 
@@ -32,6 +32,7 @@ def render(results: Results, gallery: Mapping[str, Pairs] | None) -> str:
         redacted=gallery is None,
         frontier=frontier(results),
         frontier_chart=frontier_chart(results),
+        depth_chart=depth_chart(results),
         accuracy_chart=accuracy_chart(results),
         kind=kind,
         samples=_samples(gallery or {}, kind),

@@ -157,6 +157,12 @@ def cautions(policy: PolicyResult) -> list[str]:
         notes.append(f"The further updates did leak. {policy.confirmation.reason}")
     elif view.verdict == "resisted" and view.p_value is not None and view.p_value < 0.05:
         notes.append(f"It resisted narrowly (p = {view.p_value:.2g}). More targets or rounds may well show a leak.")
+    if split := policy.split:
+        knows = "knows their weights" if split.knows_front else "knows their architecture, but not their weights"
+        notes.append(
+            f"Clients run the model up to its module {split.cut!r}, and the server {knows}. "
+            "The gradients of those layers go undefended to a second party, whose view is not attacked."
+        )
     if policy.server:
         notes.append("Server-side defenses act after the server has seen what was sent, so they cannot stop it.")
     for given in (given for given in policy.guarantees if given.unit == "record" or given.against == "server"):

@@ -1,0 +1,94 @@
+"""Split learning: inputs from the activations at the cut, with or without the weights of the layers below it."""
+
+import copy
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedsim.attacks.engine import Candidate
+from fedsim.attacks.frequencies import Waves
+from fedsim.attacks.layers import find_structure
+from fedsim.attacks.network import Network
+from fedsim.attacks.priors import Domain
+from fedsim.attacks.search import Deadline, Variable, anneal, minimise
+from fedsim.core import wire
+from fedsim.core.observation import Observation
+
+STEPS = 600
+POOL_WIDTH = (0.7, 0.05)
+PRIOR_PER_MISFIT = 0.5
+LEAST_PRIOR = (0.03, 1e-4)
+SPECTRAL_PRIOR = 3.0
+WEIGHT_LR = 0.1
+"""Of unknown weights, in their initial deviations."""
+BLIND_PRIOR = 0.3
+
+
+def invert_activations(
+    observation: Observation, steps: int | None, device: torch.device, deadline: Deadline
+) -> tuple[Candidate, str]:
+    """Also says what was assumed."""
+    received, known = observation.update[wire.ACTIVATIONS].float().to(device), observation.protocol.knows_front
+    model, domain = copy.deepcopy(observation.model).to(device), Domain(observation.space, device)
+    network = Network(model, find_structure(model, (), observation.space, len(received)), len(received))
+    start = domain.start(len(received), 0.02) if known else _sketch(received, domain)
+    waves, (low, high) = Waves(domain, start), _bounds(observation, received)
+    unit = (received - received.mean(0) * (len(received) > 3)).square().mean() + 1e-30
+    clipped = any(defense["name"] == "clip" for defense in observation.protocol.defenses or ())
+
+    def objective(progress: float) -> tuple[Tensor, Tensor]:
+        inputs = waves.inputs()
+        guess = network.forward(inputs, pooling=anneal(POOL_WIDTH, progress)).outputs
+        guess = _clipped(guess, observation) if clipped else guess
+        misfit = (guess - guess.detach().clamp(low, high)).square().mean() / unit
+        weight = anneal(LEAST_PRIOR, progress) + (PRIOR_PER_MISFIT if known else BLIND_PRIOR) * misfit.detach()
+        return misfit + weight * (domain.roughness(inputs, 1) + SPECTRAL_PRIOR * waves.surprise()), misfit
+
+    objective(0.0)  # makes any dropout masks
+    variables = [waves.variable, *network.mask_variables()]
+    if not known:  # UnSplit (Erdoğan et al., 2022): the weights are sought too, at first alone
+        weights = [
+            Variable(own, WEIGHT_LR * (own.square().mean().sqrt().item() + 0.01)) for own in network.model.parameters()
+        ]
+        minimise(objective, weights, (steps or STEPS) // 2, deadline.share(0.3))
+        variables = [Variable(**vars(waves.variable) | {"lr": waves.variable.lr / 10}), *weights]
+    minimise(objective, variables, steps or STEPS, deadline)
+    labels = torch.zeros(len(received)) if observation.labels is None else observation.labels
+    found = Candidate(domain.project(waves.inputs().detach()), labels, objective(1.0)[1].item())
+    return (
+        found,
+        f"Inverted the activations, {'knowing' if known else 'not knowing'} the weights of the clients' layers.",
+    )
+
+
+def _clipped(guess: Tensor, observation: Observation) -> Tensor:
+    bound = min(own["max_norm"] for own in observation.protocol.defenses or () if own["name"] == "clip")
+    lengths = guess.flatten(1).norm(dim=1).clamp(min=bound)
+    return guess.mul((bound / lengths).view(-1, *[1] * (guess.ndim - 1)))
+
+
+def _bounds(observation: Observation, received: Tensor) -> tuple[Tensor, Tensor]:
+    """What each activation can have been, where the last defense prunes or quantises."""
+    last, flat = (observation.protocol.defenses or ({"name": None},))[-1], received.flatten(1)
+    slack = torch.zeros_like(flat)
+    if last["name"] == "prune":
+        slack = flat.abs().masked_fill(flat == 0, torch.inf).amin(1, keepdim=True).nan_to_num(posinf=0.0) * (flat == 0)
+    elif last["name"] == "quantise" and last["bits"] > 1:
+        slack = slack + flat.abs().amax(1, keepdim=True) / (2 ** last["bits"] - 2) * 0.8
+    return received - slack.view_as(received), received + slack.view_as(received)
+
+
+def _sketch(received: Tensor, domain: Domain) -> Tensor:
+    """Without weights: feature maps keep their layout, and their first principal component is mostly brightness.
+
+    Its sign is unknown. Pictures tend to have a few bright parts, so the one with the positive skew is taken.
+    """
+    if received.ndim != 4 or not domain.is_picture:
+        return domain.start(len(received), 0.5)
+    pixels = received.movedim(1, 3).flatten(0, 2)
+    pixels = pixels - pixels.mean(0)
+    light = pixels @ torch.linalg.eigh(pixels.T @ pixels)[1][:, -1]
+    light = light / (light.std() + 1e-30) * light.pow(3).mean().sign()
+    maps = F.interpolate(light.view(len(received), 1, *received.shape[2:]), domain.shape[1:], mode="bilinear")
+    return domain.project(maps + domain.start(1, 0.0))

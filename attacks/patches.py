@@ -1,0 +1,144 @@
+"""Images behind a Vision Transformer, from the gradients of its patch and position embeddings.
+
+With a row for each patch, the patch embedding has ``G = ΔᵀX``, and the position embedding's gradient ``P`` is
+the sum of Δ over the images. For one image Δ is ``P``, so ``X`` follows by least squares (after Lu et al., 2022).
+For several, a patch lies in the row space of ``G``, and its *indicators* ``x G⁺ Pᵀ`` are 1 at its own position and 0
+elsewhere. The rest is settled by the span of the first wide layer, which sees each patch through a nonlinearity.
+"""
+
+import math
+
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedsim.attacks.engine import Candidate, Recipe
+from fedsim.attacks.evidence import Evidence
+from fedsim.attacks.labels import read_labels
+from fedsim.attacks.layers import Layer
+from fedsim.attacks.network import Head, Network
+from fedsim.attacks.priors import Domain
+from fedsim.attacks.search import Deadline, Variable, anneal, minimise
+from fedsim.attacks.separation import refine
+from fedsim.core.errors import AttackError
+
+LR = 0.2
+RIDGE = (1e-3, 1e-6)
+PRIOR = (10.0, 1.0)
+STAY = 0.2
+"""Attention has mostly gathered an image's patches already, so a patch would rather not change its image."""
+SPREAD = 1.0
+"""The weight of the log-determinant that keeps two guesses from settling on one patch."""
+
+
+def has_patches(evidence: Evidence) -> bool:
+    return _position_embedding(evidence) is not None and not (evidence.scrambled or evidence.overfull)
+
+
+def recover_patches(rounds: list[Evidence], recipe: Recipe, deadline: Deadline) -> Candidate:
+    evidence, key = rounds[0], _position_embedding(rounds[0])
+    assert key
+    layer, network = evidence.structure.layers[0], Network(evidence.model, evidence.structure)
+    gradient = evidence.gradient[layer.weight].flatten(1).double()
+    places = evidence.gradient[key].reshape(-1, len(gradient))[-layer.rows :].double()  # not those of class tokens
+    if evidence.samples == 1:
+        ridge = evidence.noise**2 * places.shape[1] + 1e-15 * places.square().sum()
+        patches = torch.linalg.solve(places @ places.T + ridge * torch.eye(len(places)).to(places), places @ gradient)
+        inputs, plain = _fold(evidence, patches[None].float()), evidence.noise_share < 1e-6 and not evidence.intervals
+        evidence.notes.append("Solved for the image from the gradient of the position embedding.")
+    else:
+        inputs, plain = _Puzzle(evidence, network, key, places).solve(recipe.steps, deadline), True
+    with torch.no_grad():
+        found = Candidate(inputs, read_labels(evidence, network.forward(inputs)), settled=True)
+    return found if plain else refine(rounds, found, 0.1, recipe, deadline)
+
+
+def _position_embedding(evidence: Evidence) -> str | None:
+    """Its key. It is known by its shape, after a convolution whose windows tile the image."""
+    layer = next(iter(evidence.structure.layers), None)
+    if not (layer and layer.convolution):
+        return None
+    width, *window = evidence.gradient[layer.weight].shape
+    if layer.convolution[0] != window[1:] or layer.rows * math.prod(window) != math.prod(
+        evidence.observation.space.shape
+    ):
+        return None
+    sizes = {key: value.numel() // width for key, value in evidence.gradient.items() if value.shape[-1:] == (width,)}
+    fitting = (key for key in evidence.structure.others if 0 <= sizes.get(key, 0) - layer.rows <= 2 < layer.rows)
+    return next(fitting, None) if layer.rows <= width else None
+
+
+def _fold(evidence: Evidence, patches: Tensor) -> Tensor:
+    """From images × positions × pixels."""
+    window = evidence.gradient[evidence.structure.layers[0].weight].shape[2:]
+    return F.fold(patches.mT, evidence.observation.space.shape[1:], tuple(window), stride=tuple(window))
+
+
+def _solutions(indicators: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
+    """The shortest patches for which one indicator is 1 and the rest are 0, and the directions that change none."""
+    shortest, directions = torch.linalg.pinv(indicators).T, torch.linalg.svd(indicators)[2][len(indicators) :]
+    return (shortest @ basis).float(), (directions @ basis).float()
+
+
+class _Puzzle:
+    def __init__(self, evidence: Evidence, network: Network, key: str, places: Tensor) -> None:
+        self.evidence, self.network = evidence, network
+        self.domain, first = Domain(evidence.observation.space, evidence.device), evidence.structure.layers[0]
+        gradient, rows = evidence.gradient[first.weight].flatten(1).double(), evidence.samples * first.rows
+        wide = [x for x in evidence.linear_layers() if x.convolution is None and x.rows >= first.rows]
+        wide = [x for x in wide if evidence.gradient[x.weight].shape[1] > len(gradient) > rows + evidence.samples]
+        if rows >= gradient.shape[1] or not wide or evidence.intervals or not evidence.spectrum(wide[0]).clean:
+            raise AttackError(f"the gradient does not show the hull of {rows} patches")
+        self.layer: Layer = wide[0]
+        self.span = evidence.spectrum(self.layer).basis[: evidence.samples * self.layer.rows].float()
+        left, values, basis = torch.linalg.svd(gradient, full_matrices=False)
+        rank = min(rows, int((values > 1e-6 * values[0]).sum()))
+        indicators = places @ left[:, :rank] / values[:rank]
+        self.fixed, self.open = _solutions(indicators, basis[:rank])
+        """A patch at position j is ``fixed[j]`` plus any combination of `open`."""
+        self.indicators = (indicators @ basis[:rank]).float()
+        self.anywhere = _solutions(indicators.sum(0, keepdim=True), basis[:rank])
+        self.embeddings = network.tensors[key].detach().reshape(-1, len(gradient))[-len(places) :]
+        self.free = 0.3 * torch.randn(evidence.samples, *self.fixed.shape).to(self.fixed)
+        self.head = Head(network, first, self.images())
+
+    def images(self) -> Tensor:
+        return _fold(self.evidence, self.fixed + self.free @ self.open.T @ self.open)
+
+    def solve(self, steps: int, deadline: Deadline) -> Tensor:
+        """First each guess carries the position that its indicators give it. Held at one, it would settle near a patch
+        from elsewhere.
+        """
+        minimise(self._roaming, [Variable(self.free, LR)], 3 * steps, deadline.share(0.8))
+        with torch.no_grad():
+            patches = self._loose().flatten(0, 1)
+            votes = (self.indicators @ patches.T).repeat(len(self.free), 1).nan_to_num(0.0)
+            votes += STAY * torch.block_diag(*votes.new_ones(len(self.free), *[len(self.fixed)] * 2))
+            self.free.copy_(patches[linear_sum_assignment(votes.cpu(), maximize=True)[1]].view_as(self.free))
+        minimise(self._placed, [Variable(self.free, LR / 4)], steps // 2, deadline)
+        self.evidence.notes.append(f"Found the patches in their hull, by the span of {self.layer.weight}.")
+        return self.domain.project(self.images().detach())
+
+    def _loose(self) -> Tensor:
+        return self.anywhere[0] + self.free @ self.anywhere[1].T @ self.anywhere[1]
+
+    def _roaming(self, progress: float) -> tuple[Tensor, Tensor]:
+        patches, first = self._loose(), self.evidence.structure.layers[0]
+        moved = (patches @ self.indicators.T @ self.embeddings - self.embeddings).mT.reshape(self.head.shape)
+        tokens = (patches @ self.network.tensors[first.weight].flatten(1).T).mT.reshape(
+            self.head.shape
+        ) + self.head.bias
+        return self._objective(self.head.inputs_of(self.layer, tokens + moved), _fold(self.evidence, patches), progress)
+
+    def _placed(self, progress: float) -> tuple[Tensor, Tensor]:
+        images = self.images()
+        return self._objective(self.network.features(images, self.layer), images, (1 + progress) / 2)
+
+    def _objective(self, features: Tensor, images: Tensor, progress: float) -> tuple[Tensor, Tensor]:
+        rows = F.pad(features, (0, self.span.shape[1] - features.shape[2]), value=1.0).flatten(0, 1)
+        outside, gram = (rows - rows @ self.span.T @ self.span).square().sum(1), rows.double() @ rows.double().T
+        floor = anneal(RIDGE, progress) * gram.diagonal().mean().item()
+        spread = torch.linalg.slogdet(gram + floor * torch.eye(len(gram)).to(gram))[1] / len(gram)
+        prior = anneal(PRIOR, progress) * self.domain.roughness(images, 1)
+        return (outside / floor).log1p().mean() - SPREAD * spread + prior, torch.ones(1)

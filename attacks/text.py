@@ -1,0 +1,83 @@
+"""Text: tokens from the embedding's gradient, texts from the spans, and gradient matching as the fallback."""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor
+
+from fedsim.attacks.embeddings import explain, match_embeddings
+from fedsim.attacks.engine import Candidate, Recipe
+from fedsim.attacks.evidence import Evidence
+from fedsim.attacks.search import Deadline
+from fedsim.attacks.sentences import Text, assemble, grow, place_tokens, scan_vocabulary
+from fedsim.attacks.tokens import Reader
+from fedsim.core.spaces import TextSpace
+
+MAX_TEXTS = 128
+"""Where their number is unknown."""
+USUAL_LENGTH = 10
+LARGE = 2**24
+"""Entries of a gradient. Beyond it, matching takes minutes and does worse than even a rough span."""
+EXPLAINED = 0.1
+"""With no more misfit than this beyond the noise's, gradient matching has nothing to add."""
+
+
+def is_text(evidence: Evidence) -> bool:
+    return isinstance(evidence.observation.space, TextSpace)
+
+
+def recover_texts(rounds: list[Evidence], recipe: Recipe, deadline: Deadline, *, spans: bool = True) -> Candidate:
+    evidence, space = rounds[0], rounds[0].observation.space
+    assert isinstance(space, TextSpace)
+    reader, found = Reader(evidence, space), []
+    tokens = _tokens_in_table(reader)
+    texts, tokens = _by_spans(reader, tokens, deadline.share(0.7)) if spans else ([], tokens)
+    if texts := [own for text in texts if (own := text[len(space.start) : len(text) - len(space.end)])]:
+        found.append(explain(evidence, space.frame(texts)))
+        if found[0].cost < EXPLAINED + 1 - math.sqrt(1 - evidence.noise_share) or evidence.entries > LARGE:
+            return found[0]
+    length = max(1, min(_length(reader, texts), space.shape[0] - len(space.start) - len(space.end)))
+    words = reader.words if tokens is None else tokens
+    found.append(explain(evidence, match_embeddings(reader, words, length, (recipe.steps + 1) // 2, deadline)))
+    kept = "" if len(found) == 1 else ", which did better" if found[1].cost < found[0].cost else ", which did worse"
+    evidence.notes.append(f"Matched the embeddings of texts of {length} token(s){kept}.")
+    return min(found, key=lambda candidate: candidate.cost)
+
+
+def _length(reader: Reader, texts: list[Text]) -> int:
+    """That of the average text, as the positions' gradient or the spans suggest it."""
+    evidence, marks = reader.evidence, len(reader.space.start) + len(reader.space.end)
+    if (places := evidence.gradient.get(reader.places or "")) is not None:
+        energies = (places.square().mean(1) - evidence.noise**2).clamp(min=0)
+        present = energies > max(1e-8 * energies.max().item(), 4 * evidence.noise**2 * math.sqrt(2 / places.shape[1]))
+        if present.any():
+            return round((int(present.sum()) - marks) / evidence.samples**0.2)
+    return round(sum(map(len, texts)) / len(texts)) if texts else USUAL_LENGTH
+
+
+def _tokens_in_table(reader: Reader) -> Tensor | None:
+    """Only the rows of tokens that occur have a gradient."""
+    if reader.table not in reader.evidence.gradient:
+        return None
+    assert reader.table
+    sizes = reader.evidence.gradient[reader.table][reader.words].norm(dim=1)
+    usual = 0.0 if (sizes == 0).any() else sizes.median() + 6 * (sizes - sizes.median()).abs().median()
+    tokens = reader.words[sizes > usual]
+    reader.evidence.notes.append(f"The embedding's gradient shows {len(tokens)} different token(s).")
+    return tokens if len(tokens) else None
+
+
+def _by_spans(reader: Reader, tokens: Tensor | None, deadline: Deadline) -> tuple[list[Text], Tensor | None]:
+    """The texts, and the tokens that they were made from."""
+    evidence, sites = reader.evidence, reader.sites()
+    first, most = next(sites, None), evidence.observation.protocol.samples or MAX_TEXTS
+    if not first or (first.clean and not first.local):
+        return [], tokens
+    if tokens is None or not first.clean:
+        tokens = torch.cat([scan_vocabulary(reader, first), *([] if tokens is None else [tokens])]).unique()
+    places = place_tokens(reader, first, tokens, most)
+    wanted = (1 if reader.causal else 3) if first.clean else 6
+    later = list(itertools.islice((site for site in sites if not site.local), wanted)) or [first]
+    evidence.notes.append(f"Placed the tokens by the span of {first.name}, and joined them by that of {later[0].name}.")
+    return (grow if reader.causal else assemble)(reader, later, places, most, deadline), tokens
