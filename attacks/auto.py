@@ -7,6 +7,7 @@ from fedsim.attacks.base import BuiltinAttack
 from fedsim.attacks.engine import Candidate, Recipe, match
 from fedsim.attacks.evidence import Evidence
 from fedsim.attacks.exact import solve, with_hulls
+from fedsim.attacks.graphs import is_graph, recover_graphs
 from fedsim.attacks.labels import is_classifier
 from fedsim.attacks.patches import has_patches, recover_patches
 from fedsim.attacks.search import Deadline
@@ -14,7 +15,12 @@ from fedsim.attacks.sequences import has_recurrence, recover_sequences
 from fedsim.attacks.tables import is_table, recover_rows
 from fedsim.core.errors import AttackError
 
-SPECIALISTS = ((is_table, recover_rows), (has_recurrence, recover_sequences), (has_patches, recover_patches))
+SPECIALISTS = (
+    (is_table, recover_rows),
+    (has_recurrence, recover_sequences),
+    (has_patches, recover_patches),
+    (is_graph, recover_graphs),
+)
 """Attacks made for one kind of data or model, each with its test of whether it applies."""
 OVERFULL_SAMPLES = 128
 MAX_UNROLLED = 4
@@ -36,8 +42,6 @@ class Auto(BuiltinAttack):
                 try:
                     return specialist(rounds, recipe, deadline)
                 except AttackError as reason:
-                    if evidence.observation.space.discrete:
-                        raise
                     notes.append(f"The attack made for this kind of model gave no result: {reason}.")
         if evidence.samples == 1 and any(layer.convolution for layer in evidence.structure.layers):
             try:

@@ -26,6 +26,9 @@ from fedsim.core.errors import AttackError
 LR = 0.2
 RIDGE = (1e-3, 1e-6)
 PRIOR = (10.0, 1.0)
+TRIES = 3
+FOUND = 1e-5
+"""The share of a patch's features that may lie outside their span."""
 STAY = 0.2
 """Attention has mostly gathered an image's patches already, so a patch would rather not change its image."""
 SPREAD = 1.0
@@ -49,6 +52,7 @@ def recover_patches(rounds: list[Evidence], recipe: Recipe, deadline: Deadline) 
         evidence.notes.append("Solved for the image from the gradient of the position embedding.")
     else:
         inputs, plain = _Puzzle(evidence, network, key, places).solve(recipe.steps, deadline), True
+        evidence.notes.append("Found the patches in their hull, and their places from the position embedding.")
     with torch.no_grad():
         found = Candidate(inputs, read_labels(evidence, network.forward(inputs)), settled=True)
     return found if plain else refine(rounds, found, 0.1, recipe, deadline)
@@ -104,9 +108,24 @@ class _Puzzle:
         self.head = Head(network, first, self.images())
 
     def images(self) -> Tensor:
-        return _fold(self.evidence, self.fixed + self.free @ self.open.T @ self.open)
+        return _fold(self.evidence, self.fixed + self._open())
 
     def solve(self, steps: int, deadline: Deadline) -> Tensor:
+        """Each try keeps the patches that lie in the span, and starts the others afresh."""
+        tried = []
+        for _ in range(TRIES):
+            self._search(steps, deadline.share(0.7))
+            with torch.no_grad():
+                rows = self._rows(self.network.features(self.images(), self.layer))
+                errors = (self._outside(rows) / rows.square().sum(1)).view(len(self.free), -1)[:, -len(self.fixed) :]
+                tried.append((errors.log().mean().item(), self.domain.project(self.images())))
+                if errors.max() < FOUND or not deadline.left:
+                    break
+                good = (errors < errors.median().clamp(min=FOUND))[..., None]
+                self.free.copy_((self.fixed + self._open()).where(good, 0.3 * torch.randn_like(self.free)))
+        return min(tried, key=lambda found: found[0])[1]
+
+    def _search(self, steps: int, deadline: Deadline) -> None:
         """First each guess carries the position that its indicators give it. Held at one, it would settle near a patch
         from elsewhere.
         """
@@ -117,8 +136,15 @@ class _Puzzle:
             votes += STAY * torch.block_diag(*votes.new_ones(len(self.free), *[len(self.fixed)] * 2))
             self.free.copy_(patches[linear_sum_assignment(votes.cpu(), maximize=True)[1]].view_as(self.free))
         minimise(self._placed, [Variable(self.free, LR / 4)], steps // 2, deadline)
-        self.evidence.notes.append(f"Found the patches in their hull, by the span of {self.layer.weight}.")
-        return self.domain.project(self.images().detach())
+
+    def _open(self) -> Tensor:
+        return self.free @ self.open.T @ self.open
+
+    def _rows(self, features: Tensor) -> Tensor:
+        return F.pad(features, (0, self.span.shape[1] - features.shape[2]), value=1.0).flatten(0, 1)
+
+    def _outside(self, rows: Tensor) -> Tensor:
+        return (rows - rows @ self.span.T @ self.span).square().sum(1)
 
     def _loose(self) -> Tensor:
         return self.anywhere[0] + self.free @ self.anywhere[1].T @ self.anywhere[1]
@@ -136,8 +162,8 @@ class _Puzzle:
         return self._objective(self.network.features(images, self.layer), images, (1 + progress) / 2)
 
     def _objective(self, features: Tensor, images: Tensor, progress: float) -> tuple[Tensor, Tensor]:
-        rows = F.pad(features, (0, self.span.shape[1] - features.shape[2]), value=1.0).flatten(0, 1)
-        outside, gram = (rows - rows @ self.span.T @ self.span).square().sum(1), rows.double() @ rows.double().T
+        rows = self._rows(features)
+        outside, gram = self._outside(rows), rows.double() @ rows.double().T
         floor = anneal(RIDGE, progress) * gram.diagonal().mean().item()
         spread = torch.linalg.slogdet(gram + floor * torch.eye(len(gram)).to(gram))[1] / len(gram)
         prior = anneal(PRIOR, progress) * self.domain.roughness(images, 1)

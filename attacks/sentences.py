@@ -23,6 +23,7 @@ STRANGERS = 8
 SPARE_TOKENS = 50
 MAX_REACH = 24
 """Positions that a rough span is trusted to tell apart."""
+MAX_WINDOWS = 8
 RARE_REPEAT = 6
 MAX_SWEEPS = 6
 MAX_FAILURES = 3
@@ -31,22 +32,26 @@ MAX_FAILURES = 3
 def scan_vocabulary(reader: Reader, site: Site) -> Tensor:
     """The tokens that may stand somewhere, in one pass over the vocabulary.
 
-    A token's and a position's embedding are added, so the span is first widened by every position's part.
+    A token's and a position's embedding are added, so the span is first widened by the positions' parts:
+    by as many at a time as leave room.
     """
-    space, others = reader.space, reader.random(2, 1)
-    reach = min(
-        space.shape[0], (site.basis.shape[1] - len(site.basis)) // 3, MAX_REACH if not site.clean else space.shape[0]
-    )
-    (places,) = reader.vectors(others.expand(2, max(1, reach)), [site])
-    places = site.damped(torch.cat([places[0], places[1, :2]]))
-    wide, bare = (
-        replace(site, basis=torch.linalg.qr(rows.T)[0].T) for rows in (torch.cat([site.basis, places]), places)
-    )
-    chunks = (reader.vectors(chunk[:, None], [site])[0][:, 0] for chunk in reader.words.split(CHUNK))
-    scores = torch.cat([wide.outside(vectors) - bare.outside(vectors) for vectors in chunks])
-    line = scores.median() + (1 - LENIENCY) * (scores.kthvalue(min(5, len(scores))).values - scores.median())
-    count = min(int((scores < line).sum()), 2 * len(site.basis)) + SPARE_TOKENS
-    return reader.words[scores.argsort()[:count]]
+    length = reader.space.shape[0] if site.clean else min(MAX_REACH, *reader.space.shape)
+    found = [reader.random(2, 1)[:, 0]]  # they stand in at every position, so the test says nothing of them
+    (places,) = reader.vectors(found[0][:, None].expand(2, length), [site])
+    for window in places[0].split(max(1, (site.basis.shape[1] - len(site.basis)) // 3)):
+        added = site.damped(torch.cat([window, places[0, :1], places[1, :2]]))
+        wide, bare = (
+            replace(site, basis=torch.linalg.qr(rows.T)[0].T) for rows in (torch.cat([site.basis, added]), added)
+        )
+        chunks = (reader.vectors(chunk[:, None], [site])[0][:, 0] for chunk in reader.words.split(CHUNK))
+        scores = torch.cat([wide.outside(vectors) - bare.outside(vectors) for vectors in chunks])
+        line = _line(scores.kthvalue(min(3, len(scores))).values.item(), scores.median().item())
+        found.append(
+            reader.words[scores.argsort()[: min(int((scores < line).sum()), 2 * len(site.basis)) + SPARE_TOKENS]]
+        )
+        if not site.clean or scores.min() > EXACT / 2 or len(found) > MAX_WINDOWS:
+            break
+    return torch.cat(found).unique()
 
 
 def place_tokens(reader: Reader, site: Site, tokens: Tensor, texts: int) -> list[Tensor]:

@@ -70,7 +70,7 @@ def recover_sequences(rounds: list[Evidence], recipe: Recipe, deadline: Deadline
     evidence.notes.append("Unrolled the recurrence, and matched its whitened gradient.")
     inputs, seen = unknowns.detach()[:, : fit.size].view(-1, *fit.shape), Pass()
     with torch.no_grad():
-        seen.outputs = fit.model(inputs.clone()).float()
+        seen.outputs = evidence.model(inputs.float())
     labels = read_labels(evidence, seen, fit.deltas(unknowns.detach(), seen.outputs).float())
     return Candidate(evidence.observation.space.snap(inputs.float().cpu()), labels, settled=True)
 

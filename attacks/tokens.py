@@ -69,7 +69,7 @@ class Reader:
         self._padded = False
         try:
             calls = self._projections(probe, None)
-        except RuntimeError:  # it takes only texts of the full length
+        except (RuntimeError, IndexError):  # it takes only texts of the full length
             self._padded = True
             calls = self._projections(probe, None)
         self.causal = all(_same(vectors[0, :-1], vectors[2, :-1]) for _, vectors, _ in calls if vectors is not None)

@@ -59,6 +59,7 @@ def capture(model: nn.Module, example: Tensor) -> tuple[Graph, Tensors]:
         length = {} if example.is_floating_point() else {1: torch.export.Dim.AUTO}  # of a text
         free = {0: torch.export.Dim.DYNAMIC} | length
         program = torch.export.export(copy.deepcopy(model), (example,), dynamic_shapes=(free,))
+    program.graph.eliminate_dead_code()
     signature, state = program.graph_signature, model.state_dict()
     tensors = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target}
     calls = [

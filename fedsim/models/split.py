@@ -26,8 +26,9 @@ class Front(nn.Module):
         whole, reached = vars(self)["whole"], []
 
         def stop(_: nn.Module, __: object, outputs: Tensor) -> None:
-            reached.append(outputs)
-            raise _Reached
+            reached.append(outputs.clone())
+            if not torch.compiler.is_exporting():  # which cannot follow an exception
+                raise _Reached
 
         with _hooked(whole, vars(self)["cut"], stop), contextlib.suppress(_Reached):
             whole(inputs)

@@ -1,0 +1,63 @@
+"""Every pair of data kind, algorithm, defense and runtime works, or is refused before training with the reason."""
+
+import itertools
+import json
+import random
+
+import pytest
+
+from kinds import WRITERS
+
+DEFENSES = {
+    "prune": 'client=[{name="prune", keep=0.2}]',
+    "quantise": 'client=[{name="quantise", bits=4}]',
+    "noise": 'client=[{name="clip", max_norm=1.0}, {name="noise", multiplier=0.01}]',
+    "central": 'server=[{name="clip", max_norm=1.0}, {name="noise", multiplier=0.01}]',
+    "withhold": 'client=[{name="withhold", layers=["*.bias"]}]',
+    "dp_sgd": 'dp_sgd={sigma=0.01, accountant="rdp"}',
+    "secure": "secure_aggregation=true",
+}
+ALGORITHMS = {"fedsgd": "", "fedavg": ", local_steps=2", "split": ""}
+AXES = (WRITERS, ALGORITHMS, DEFENSES)
+
+
+def refusal(kind, algorithm, defense):
+    if algorithm == "split" and kind in ("text", "graph"):
+        return "not for text or graphs"
+    return "cannot apply" if algorithm == "split" and defense in ("central", "withhold", "dp_sgd", "secure") else None
+
+
+def covering():
+    """Few triples that hold every pair. A pair that can work is in a triple that does."""
+    triples, covered = list(itertools.product(*AXES)), set()
+    random.Random(0).shuffle(triples)
+    for stage in ([t for t in triples if not refusal(*t)], triples):
+        while fresh := max((set(itertools.combinations(t, 2)) - covered for t in stage), key=len):
+            triple = next(t for t in stage if fresh <= set(itertools.combinations(t, 2)))
+            covered |= fresh
+            yield triple
+
+
+def settings(folder, kind, algorithm, defense):
+    federation = f'federation={{clients=2, rounds=1, batch_size=2, algorithm="{algorithm}"{ALGORITHMS[algorithm]}}}'
+    adversary = 'adversary={attacks=[{name="auto", steps=4}], targets=1, stress_test=false, released=false, canaries=4}'
+    return [
+        *WRITERS[kind](folder),
+        federation,
+        adversary,
+        "adversary.save_observations=false",
+        f"policies.p.{DEFENSES[defense]}",
+    ]
+
+
+@pytest.mark.parametrize("triple", list(covering()), ids="-".join)
+def test_in_this_process(fedsim, experiment, tmp_path, triple):
+    flags = [part for change in settings(tmp_path, *triple) for part in ("--set", change)]
+    outcome = fedsim("run", experiment, "--out", tmp_path / "out", "--jobs", 1, *flags)
+    if reason := refusal(*triple):
+        assert (outcome.status, reason in outcome.err, (tmp_path / "out").exists()) == (2, True, False)
+        return
+    assert outcome.status == 0, outcome.err
+    for policy in json.loads((tmp_path / "out/results.json").read_text())["policies"].values():
+        assert [attempt["failure"] for attempt in policy["attempts"]] == [None]
+        assert policy["rounds"][0]["refused"] == {}
