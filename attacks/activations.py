@@ -1,6 +1,7 @@
 """Split learning: inputs from the activations at the cut, with or without the weights of the layers below it."""
 
 import copy
+import dataclasses
 
 import torch
 from torch import Tensor
@@ -52,7 +53,7 @@ def invert_activations(
             Variable(own, WEIGHT_LR * (own.square().mean().sqrt().item() + 0.01)) for own in network.model.parameters()
         ]
         minimise(objective, weights, (steps or STEPS) // 2, deadline.share(0.3))
-        variables = [Variable(**vars(waves.variable) | {"lr": waves.variable.lr / 10}), *weights]
+        variables = [dataclasses.replace(waves.variable, lr=waves.variable.lr / 10), *weights]
     minimise(objective, variables, steps or STEPS, deadline)
     labels = torch.zeros(len(received)) if observation.labels is None else observation.labels
     found = Candidate(domain.project(waves.inputs().detach()), labels, objective(1.0)[1].item())

@@ -85,7 +85,7 @@ def _misfit(evidence: Evidence, keys: list[str], outputs: Tensor, deltas: Tensor
         guess = guess.flatten() * (target != 0) if pruned else guess.flatten()
         terms.append(torch.stack([guess @ target, guess @ guess, target @ target]) / (target.norm() + 1e-30))
     inner, own, theirs = torch.stack(terms).sum(0)
-    return 1 - inner / (own * theirs + 1e-36).sqrt()
+    return torch.rsub(inner / (own * theirs + 1e-36).sqrt(), 1)
 
 
 def _likeness(vectors: Tensor, words: Tensor) -> Tensor:

@@ -180,8 +180,8 @@ class _Term:
     def misfits(self, deltas: Tensor, rows: Tensor, *, scaled: bool) -> Tensor:
         guess = ((deltas @ self.left).mT @ rows @ self.right).flatten(1)
         guess = guess if scaled else F.normalize(guess) * self.target.norm()
-        return (guess - self.target).square() @ self.weights
+        return torch.mm((guess - self.target).square(), self.weights)
 
     def outside(self, rows: Tensor) -> Tensor:
         rest = rows - rows @ self.basis @ self.basis.T
-        return (rest.square().sum(2) / (rows.square().sum(2) + 1e-30) + self.least).log().mean(1)
+        return torch.log(rest.square().sum(2) / (rows.square().sum(2) + 1e-30) + self.least).mean(1)

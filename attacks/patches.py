@@ -26,6 +26,8 @@ from fedsim.core.errors import AttackError
 LR = 0.2
 RIDGE = (1e-3, 1e-6)
 PRIOR = (10.0, 1.0)
+POLISH = 1.2
+"""How far the last stage follows both schedules, from halfway on. Contrast shows only very faintly."""
 TRIES = 3
 FOUND = 1e-5
 """The share of a patch's features that may lie outside their span."""
@@ -85,6 +87,10 @@ def _solutions(indicators: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
     return (shortest @ basis).float(), (directions @ basis).float()
 
 
+def _sum_to_one(shares: Tensor) -> None:
+    shares.sub_((shares.sum(2, keepdim=True) - 1) / shares.shape[2])
+
+
 class _Puzzle:
     def __init__(self, evidence: Evidence, network: Network, key: str, places: Tensor) -> None:
         self.evidence, self.network = evidence, network
@@ -103,6 +109,12 @@ class _Puzzle:
         """A patch at position j is ``fixed[j]`` plus any combination of `open`."""
         self.indicators = (indicators @ basis[:rank]).float()
         self.anywhere = _solutions(indicators.sum(0, keepdim=True), basis[:rank])
+        self.shifts = torch.zeros(evidence.samples, len(places), len(places)).to(self.fixed)
+        self.repeats = rank < rows
+        """Equal patches, as of a blank background, share their indicators. Then positions are unknowns of their own."""
+        if self.repeats:
+            self.fixed, self.open = self.anywhere[0].expand_as(self.fixed), self.anywhere[1]
+            self.indicators, self.shifts = 0 * self.indicators, self.shifts + torch.eye(len(places)).to(self.fixed)
         self.embeddings = network.tensors[key].detach().reshape(-1, len(gradient))[-len(places) :]
         self.free = 0.3 * torch.randn(evidence.samples, *self.fixed.shape).to(self.fixed)
         self.head = Head(network, first, self.images())
@@ -118,7 +130,7 @@ class _Puzzle:
             with torch.no_grad():
                 rows = self._rows(self.network.features(self.images(), self.layer))
                 errors = (self._outside(rows) / rows.square().sum(1)).view(len(self.free), -1)[:, -len(self.fixed) :]
-                tried.append((errors.log().mean().item(), self.domain.project(self.images())))
+                tried.append((errors.clamp(min=FOUND).log().mean().item(), self.domain.project(self.images())))
                 if errors.max() < FOUND or not deadline.left:
                     break
                 good = (errors < errors.median().clamp(min=FOUND))[..., None]
@@ -129,12 +141,20 @@ class _Puzzle:
         """First each guess carries the position that its indicators give it. Held at one, it would settle near a patch
         from elsewhere.
         """
-        minimise(self._roaming, [Variable(self.free, LR)], 3 * steps, deadline.share(0.8))
+        minimise(
+            self._roaming,
+            [Variable(self.free, LR), *[Variable(self.shifts, LR / 2, _sum_to_one)] * self.repeats],
+            3 * steps,
+            deadline.share(0.8),
+        )
         with torch.no_grad():
             patches = self._loose().flatten(0, 1)
-            votes = (self.indicators @ patches.T).repeat(len(self.free), 1).nan_to_num(0.0)
+            votes = (
+                (self.indicators @ patches.T + self.shifts.flatten(0, 1).T).repeat(len(self.free), 1).nan_to_num(0.0)
+            )
             votes += STAY * torch.block_diag(*votes.new_ones(len(self.free), *[len(self.fixed)] * 2))
             self.free.copy_(patches[linear_sum_assignment(votes.cpu(), maximize=True)[1]].view_as(self.free))
+            self.shifts.copy_(torch.eye(len(self.fixed)) * self.repeats)
         minimise(self._placed, [Variable(self.free, LR / 4)], steps // 2, deadline)
 
     def _open(self) -> Tensor:
@@ -151,7 +171,9 @@ class _Puzzle:
 
     def _roaming(self, progress: float) -> tuple[Tensor, Tensor]:
         patches, first = self._loose(), self.evidence.structure.layers[0]
-        moved = (patches @ self.indicators.T @ self.embeddings - self.embeddings).mT.reshape(self.head.shape)
+        moved = ((patches @ self.indicators.T + self.shifts) @ self.embeddings - self.embeddings).mT.reshape(
+            self.head.shape
+        )
         tokens = (patches @ self.network.tensors[first.weight].flatten(1).T).mT.reshape(
             self.head.shape
         ) + self.head.bias
@@ -159,7 +181,7 @@ class _Puzzle:
 
     def _placed(self, progress: float) -> tuple[Tensor, Tensor]:
         images = self.images()
-        return self._objective(self.network.features(images, self.layer), images, (1 + progress) / 2)
+        return self._objective(self.network.features(images, self.layer), images, 0.5 + POLISH * progress)
 
     def _objective(self, features: Tensor, images: Tensor, progress: float) -> tuple[Tensor, Tensor]:
         rows = self._rows(features)

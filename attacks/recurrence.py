@@ -36,7 +36,7 @@ def unroll(model: nn.Module, inputs: Tensor) -> tuple[Tensor, list[Block]]:
         blocks.append(Block(keys, rows, site, joined))
 
     def layer(cell: str, x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
-        w_ih, w_hh, b_ih, b_hh = (*weights, None, None)[:4]
+        (w_ih, w_hh), (b_ih, b_hh) = weights[:2], weights[2:] or (None, None)
         driven, states = F.linear(x, w_ih, b_ih), [state[0]]
         probe = torch.zeros_like(driven, requires_grad=True) if cell == "gru" else driven
         for own, offset in zip(driven.unbind(1), probe.unbind(1), strict=True):

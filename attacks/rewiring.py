@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 DEGREE_WEIGHT = 0.2
 HABITS = ((4.0, 3.0), (2.2, 0.0))
-"""A usual degree and the weight of triangles: for graphs of nearness, as of proteins, and for chains, as in molecules."""
+"""A usual degree and the weight of triangles: for graphs of nearness, as of proteins, and for molecules."""
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,8 @@ def scan_vocabulary(reader: Reader, site: Site) -> Tensor:
         )
         if not site.clean or scores.min() > EXACT / 2 or len(found) > MAX_WINDOWS:
             break
-    return torch.cat(found).unique()
+    tokens: Tensor = torch.cat(found).unique()
+    return tokens
 
 
 def place_tokens(reader: Reader, site: Site, tokens: Tensor, texts: int) -> list[Tensor]:
@@ -86,7 +87,7 @@ def grow(reader: Reader, sites: Sequence[Site], places: Sequence[Tensor], most: 
             scores = scores.masked_fill(torch.stack(repeats), torch.inf)
         # A true token also scores well after the wrong prefix. It goes to its best one, unless another is exact too.
         scores = scores.where((scores < line) & ((scores == scores.amin(0)) | (scores < EXACT)), torch.inf)
-        longer, grew = [], set()
+        longer, grew = list[Text](), set[int]()
         for index in scores.flatten().argsort()[: int(scores.isfinite().sum())].tolist():
             row, column = divmod(index, len(tokens))
             if row not in grew or len(longer) - len(grew) + len(growing) + len(ended) < most:

@@ -52,7 +52,7 @@ def _length(reader: Reader, texts: list[Text]) -> int:
         energies = (places.square().mean(1) - evidence.noise**2).clamp(min=0)
         present = energies > max(1e-8 * energies.max().item(), 4 * evidence.noise**2 * math.sqrt(2 / places.shape[1]))
         if present.any():
-            return round((int(present.sum()) - marks) / evidence.samples**0.2)
+            return round((int(present.sum()) - marks) / math.pow(evidence.samples, 0.2))
     return round(sum(map(len, texts)) / len(texts)) if texts else USUAL_LENGTH
 
 

@@ -50,7 +50,7 @@ CASES = {
     "vit": ("cifar10", "PSNR, dB", "Labels right, %", [(f"B = {size}", named("vit"), size, {}) for size in (1, 4)]),
     "split": ("cifar10", "PSNR, dB", "SSIM, %", [
         *((f"cnn, {cut} block(s), weights known", named("cnn"), 4, {"cut": cut}) for cut in (1, 2, 3)),
-        *((f"cnn, {cut} block(s), weights unknown", named("cnn"), 4, {"cut": cut, "known": False}) for cut in (1, 2, 3)),
+        *((f"cnn, {n} block(s), weights unknown", named("cnn"), 4, {"cut": n, "known": False}) for n in (1, 2, 3)),
     ]),
 }  # fmt: skip
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import pandas as pd
 import pyarrow.parquet as pq
@@ -87,7 +87,7 @@ def _text_lines(path: Path, settings: Data) -> Iterator[Line]:
             plain = delimiter == "\t" and _quotes_are_text(file)
             file.seek(0)
             lines = (line.removeprefix("\ufeff") for line in file)
-            quoting = csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL
+            quoting: Any = csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL
             reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, quoting=quoting)
             for row in reader:
                 yield reader.line_num, [cell.strip() for cell in row]

@@ -1,5 +1,8 @@
 """One module for each kind of data: how near a guess is to a sample, and how to show the two."""
 
+from collections.abc import Callable
+from typing import Any
+
 from fedsim.config import Scoring
 from fedsim.core.spaces import Space
 from fedsim.kinds.array import Arrays
@@ -12,9 +15,15 @@ from fedsim.kinds.text import Texts
 
 __all__ = ["Kind", "kind_of"]
 
-_KINDS = {"array": Arrays, "graph": Graphs, "image": Images, "sequence": Sequences, "table": Tables, "text": Texts}
+_KINDS: dict[str, Callable[[Any, Scoring], Kind]] = {
+    "array": Arrays,
+    "graph": Graphs,
+    "image": Images,
+    "sequence": Sequences,
+    "table": Tables,
+    "text": Texts,
+}
 
 
 def kind_of(space: Space, thresholds: Scoring | None = None) -> Kind:
-    kind: Kind = _KINDS[space.kind](space, thresholds or Scoring())
-    return kind
+    return _KINDS[space.kind](space, thresholds or Scoring())

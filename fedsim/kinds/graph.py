@@ -80,9 +80,9 @@ class Graphs(Kind):
         return (a * b).sum((1, 2)).double() / (a + b).any(2).sum(1)
 
     def _auc(self, guess: Tensor, sample: Tensor) -> float:
-        (nodes, edges), scores = self.space.split(sample), self.space.split(guess)[1]
+        nodes, edges = self.space.split(sample)
         pairs = torch.outer(nodes.any(1), nodes.any(1)).triu(1)
-        real, scores = edges[pairs].numpy() > 0, scores[pairs].numpy()
+        real, scores = edges[pairs].numpy() > 0, self.space.split(guess)[1][pairs].numpy()
         if real.all() or not real.any():
             return float(((scores > 0.5) == real).mean()) if len(real) else 1.0
         return float((rankdata(scores)[real].mean() - (real.sum() + 1) / 2) / (~real).sum())
@@ -123,14 +123,15 @@ def _pair_nodes(nodes: Tensor, edges: Tensor, real_nodes: Tensor, real_edges: Te
         for _ in range(4):
             walks.append(links @ walks[-1] / 2)
         profiles.append(torch.cat(walks, 1).log1p())
+    unlike = torch.cdist(profiles[0], profiles[1])
     noise = torch.randn(STARTS, size, size, generator=generator(0, "pairing"))
-    shares = (noise * torch.linspace(0.01, 3, STARTS)[:, None, None] - 4 * torch.cdist(*profiles)).softmax(2)
+    shares = (noise * torch.linspace(0.01, 3, STARTS)[:, None, None] - 4 * unlike).softmax(2)
     for sharpness in torch.logspace(0, 1.1, 30):
         shares = sharpness * (b @ shares @ a + same)
         for _ in range(6):
             shares = shares.log_softmax(1).log_softmax(2)
         shares = shares.exp()
-    tried = [-torch.cdist(*profiles), *shares]
+    tried = [-unlike, *shares]
     orders = [torch.from_numpy(linear_sum_assignment(scores.numpy(), maximize=True)[1]) for scores in tried]
     best = max(orders, key=lambda order: float((b * a[order][:, order]).sum() / 2 + same[range(size), order].sum()))
     return torch.cat([mine[best], used[0][size:]])[used[1].argsort()]

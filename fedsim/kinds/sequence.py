@@ -30,8 +30,9 @@ def _curves(guess: Tensor, truth: Tensor | None) -> Image.Image:
     low, high = shown.aminmax(dim=0)
     scale, times = 0.9 * band / ((high - low).max() + 1e-12), torch.linspace(4, _WIDTH - 4, len(shown)).tolist()
     for values, colour, width in ((truth, "#b5bac0", 9), (guess, "#c4251a", 3)):
-        heights = [] if values is None else (((low + high) / 2 - values[:, :MAX_CURVES]) * scale).T
-        for channel, curve in enumerate(heights):
+        if values is None:
+            continue
+        for channel, curve in enumerate((((low + high) / 2 - values[:, :MAX_CURVES]) * scale).T):
             points = list(zip(times, (curve.clamp(-band, band) + band * (channel + 0.5)).tolist(), strict=True))
             ImageDraw.Draw(picture).line(points, colour, width, "curve")
     return picture

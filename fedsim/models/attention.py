@@ -66,7 +66,7 @@ class Block(nn.Module):
         query, key, value = self.qkv(self.norm(tokens)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         weights = (query @ key.transpose(2, 3) / math.sqrt(key.shape[3]) + penalty).softmax(3)
         tokens = tokens + self.out((weights @ value).transpose(1, 2).flatten(2))
-        return tokens.add(self.mlp(tokens))
+        return torch.add(tokens, self.mlp(tokens))
 
 
 class TextTransformer(nn.Module):

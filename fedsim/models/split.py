@@ -23,10 +23,10 @@ class Front(nn.Module):
         vars(self).update({key: vars(model)[key] for key in shared}, whole=model, cut=cut)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        whole, reached = vars(self)["whole"], []
+        whole, reached = vars(self)["whole"], list[Tensor]()
 
-        def stop(_: nn.Module, __: object, outputs: Tensor) -> None:
-            reached.append(outputs.clone())
+        def stop(_: nn.Module, __: object, outputs: Any) -> None:
+            reached.append(_first(outputs).clone())
             if not torch.compiler.is_exporting():  # which cannot follow an exception
                 raise _Reached
 
@@ -37,7 +37,11 @@ class Front(nn.Module):
 
 def run_back(model: nn.Module, cut: str, activations: Tensor, like: Tensor) -> Tensor:
     """The server's half. The front still runs, on copies of the stand-in `like`, and its result is thrown away."""
-    with _hooked(model, cut, lambda *_: activations.clone()):
+
+    def replace(_: nn.Module, __: object, own: Any) -> Any:
+        return (activations.clone(), *own[1:]) if isinstance(own, tuple) else activations.clone()
+
+    with _hooked(model, cut, replace):
         outputs: Tensor = model(like[:1].expand(len(activations), *like.shape[1:]).clone())
     return outputs
 
@@ -87,7 +91,7 @@ def possible_cuts(model: nn.Module, inputs: Tensor) -> dict[str, int]:
     names, calls = {module: name for name, module in model.named_modules() if name}, list[tuple[str, Any]]()
 
     def note(module: nn.Module, _: object, outputs: Any) -> None:
-        calls.append((names[module], outputs.clone() if isinstance(outputs, Tensor) else None))
+        calls.append((names[module], own.clone() if isinstance(own := _first(outputs), Tensor) else None))
 
     def outputs(work: Any) -> Tensor:
         with torch.random.fork_rng(devices=[]):  # the same dropout each time
@@ -99,13 +103,18 @@ def possible_cuts(model: nn.Module, inputs: Tensor) -> dict[str, int]:
             for name in names.values():
                 stack.enter_context(_hooked(model, name, note))
             whole = outputs(lambda: model(inputs[1:].clone()))
-        cuts, depth, order = {}, 0, [name for name, _ in calls]
+        cuts, depth, order = dict[str, int](), 0, [name for name, _ in calls]
         for name, value in calls:
             depth += any(own.ndim > 1 for own in model.get_submodule(name).parameters(recurse=False))
             if value is not None and order.count(name) == 1 and len(value) == len(whole) and value.is_floating_point():
                 again = outputs(lambda name=name, value=value: run_back(model, name, value, inputs))
                 cuts |= {name: depth} if torch.allclose(again, whole, atol=1e-5) else {}
     return {name: own for name, own in cuts.items() if own < depth}
+
+
+def _first(outputs: Any) -> Any:
+    """A recurrent layer returns its states beside its outputs."""
+    return outputs[0] if isinstance(outputs, tuple) else outputs
 
 
 @contextlib.contextmanager
