@@ -12,7 +12,8 @@ from pydantic.dataclasses import dataclass
 
 from fedsim.attacks.activations import invert_activations
 from fedsim.attacks.engine import Candidate, Recipe
-from fedsim.attacks.evidence import Evidence, examine
+from fedsim.attacks.evidence import Evidence
+from fedsim.attacks.examination import examine
 from fedsim.attacks.search import Deadline
 from fedsim.attacks.text import is_text, recover_texts
 from fedsim.core.observation import Observation, Reconstruction

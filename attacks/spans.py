@@ -88,6 +88,7 @@ def search_spans(evidence: Evidence, steps: int, deadline: Deadline) -> Candidat
     evidence.notes.append(f"Fitted the spans of {len(spans)} layer(s), up to {spans[-1].layer.weight}.")
     found = _with_contrast(evidence, network, domain, inputs.detach(), deadline)
     plain = evidence.one_step and not evidence.intervals and evidence.noise_share < 1e-4
+    plain &= not any(span.layer.rows > 1 and not span.layer.convolution for span in spans)  # tokens fit in any order
     return dataclasses.replace(found, doubt=0.1 if left < FOUND else 0.5, settled=plain and left < FOUND)
 
 

@@ -21,6 +21,7 @@ from fedsim.core.spaces import TextSpace
 
 MAX_SITES = 12
 COMMON = 64
+"""Directions that are damped under noise."""
 CHUNK = 4096
 """Tokens in one pass."""
 _ROWS, _LENGTH = 3, 5

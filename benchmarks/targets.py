@@ -9,7 +9,7 @@ import torch
 
 from common import arguments, batch, labels_right, measure, model, observe, table
 from fedsim.attacks import build_attack
-from fedsim.attacks.evidence import examine
+from fedsim.attacks.examination import examine
 from fedsim.attacks.labels import count_labels
 from fedsim.attacks.network import Network
 from fedsim.core.seeds import seeded

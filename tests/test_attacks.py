@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from fedsim.attacks import BUILTINS, search
-from fedsim.attacks.evidence import examine
+from fedsim.attacks.examination import examine
 from fedsim.attacks.hull import decompose
 from fedsim.attacks.labels import count_labels
 from fedsim.attacks.misfit import Misfit

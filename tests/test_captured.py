@@ -81,6 +81,7 @@ def test_rows_come_back_in_the_schemas_units(attack, tmp_path):
     save_file(gradient_of(model, torch.tensor([[1.7, 0.5, 0, 1, 0]]), torch.tensor([1])), "g.safetensors")
     assert attack("--model", "model.py:table", "--gradient", "g.safetensors", "--schema", "schema.json").status == 0
     assert (tmp_path / "out/reconstruction.csv").read_text("utf-8-sig").split() == ["age,dose,ward,label", "57,0.5,B,1"]
+    assert (tmp_path / "out/reconstruction.confidence.csv").read_text().split()[1] == "1.00,1.00,1.00"
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def test_a_smaller_alpha_gives_more_one_sided_clients():
     assert commonest_share(0.05) > 0.5 > 0.2 > commonest_share(100)
 
 
-@pytest.mark.parametrize(("shape", "kind"), [((8, 5), "table"), ((8, 5, 4), "array")])
+@pytest.mark.parametrize(("shape", "kind"), [((8, 5), "table"), ((8, 5, 4), "sequence"), ((8, 5, 4, 2), "array")])
 def test_other_arrays_are_standardised(tmp_path, shape, kind):
     np.savez(tmp_path / "a.npz", x=np.random.default_rng(0).normal(-50, 9, shape), y=LABELS)
     data = load(tmp_path, source="a.npz")

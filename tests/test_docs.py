@@ -1,53 +1,117 @@
-"""The examples in the manual run as they are written."""
+"""The examples and commands in the manual run as they are written."""
 
 import re
+import shlex
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
+import typer
+from PIL import Image
 
+from fedsim.cli import app
 from fedsim.config import Experiment, load_experiment
 from fedsim.core.spaces import TableSpace
+from helpers import PHOTOS, SHARED, patients, photos
 
 ROOT = Path(__file__).parents[1]
+PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+MODEL = """
+from torch import nn
+
+def build():
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 14 * 14, 2))
+"""
+BRIEF = ["federation.rounds=1", "adversary={attacks=[{name='auto', steps=5}], targets=1, canaries=0, released=false}"]
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    found = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+    return [text for own, text in found if own == language]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/experiment.md", "docs/defenses.md"])
-def test_the_experiments_are_valid(page):
-    (text,) = blocks(page, "toml")
+def commands(page):
+    lines = (line for text in blocks(page, "") for line in text.replace("\\\n", "").splitlines())
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith(("fedsim ", "./run "))]
+
+
+@pytest.mark.parametrize("text", [text for page in PAGES for text in blocks(page, "toml")], ids=len)
+def test_the_experiments_are_valid(text):
     assert len(Experiment.model_validate(tomllib.loads(text)).policies) > 1
 
 
-def test_the_demo_is_valid():
-    assert load_experiment(ROOT / "fedsim/demo.toml").data.source == "mnist"
+@pytest.mark.parametrize(
+    "path", [ROOT / "fedsim/demo.toml", *sorted(ROOT.glob("examples/*.toml"))], ids=lambda p: p.stem
+)
+def test_the_examples_load_and_take_a_step(fedsim, path):
+    if "shared" in load_experiment(path).data.source and not SHARED.exists():
+        pytest.skip("needs the public data sets beside the project")
+    outcome = fedsim("run", path, "--check", "--set", "data.limit=300")
+    assert (outcome.status, "The run should take" in outcome.out) == (0, True), outcome.err
+
+
+def test_every_command_and_option_exists():
+    known, seen = typer.main.get_command(app).commands, 0
+    for name, *words in (
+        command for page in PAGES for command in commands(page) if command[0] not in ("tests", "serve")
+    ):
+        options = {"--help", *(option for parameter in known[name].params for option in parameter.opts)}
+        assert set(re.findall(r"--[a-z-]+", " ".join(words))) <= options
+        seen += 1
+    assert seen > 10
+
+
+def test_getting_started(fedsim, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    patients().to_csv("patients.csv", index=False)
+    Path("model.py").write_text(MODEL)
+    for number, pixels in enumerate(PHOTOS.decode(photos(60)[0]).mul(255).byte().permute(0, 2, 3, 1).numpy()):
+        (folder := Path("photos", "ab"[number % 2])).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).resize((16, 16)).save(folder / f"{number}.png")
+    names = {}
+    exec(*blocks("docs/start.md", "python"), names)
+    for command in commands("docs/start.md"):
+        brief = [*BRIEF, "policies={}"] if command[0] == "run" else ["steps=300"] if command[0] == "attack" else []
+        outcome = fedsim(
+            *command, *(part for change in brief for part in ("--set", change)), *["--jobs", 1] * (command[0] == "run")
+        )
+        assert outcome.status == 0, outcome.err
+    assert Path("audit/report.html").exists()
+    assert Path("photo-audit/report.html").exists()
+    found, truth = np.load("leak/reconstruction.npz")["inputs"], (names["images"].numpy() - 0.5) / 0.25
+    assert max(np.corrcoef(guess.ravel(), truth[0].ravel())[0, 1] for guess in found) > 0.5
 
 
 def test_the_schema_is_valid():
     assert TableSpace.model_validate_json(blocks("docs/formats.md", "json")[1]).shape == (3,)
 
 
-def test_the_plugins_work(run, tmp_path):
-    (tmp_path / "plugins.py").write_text(*blocks("docs/architecture.md", "python"))
+def test_the_python_page(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for text in blocks("docs/python.md", "python"):
+        exec(text, names)
+    assert (names["run"].table().recovered.tolist(), len(names["found"].inputs)) == ([1, 1], 4)
+    assert callable(names["app"])
+
+    (tmp_path / "plugins.py").write_text(blocks("docs/python.md", "python")[1])
     sign = 'policies.sign.client=[{ name = "plugins.py:Sign", size = 0.01 }]'
     policies = run('adversary.attacks=["plugins.py:StrongestRow"]', "federation.batch_size=1", sign)["policies"]
     assert (policies["none"]["recovered"], policies["sign"]["recovered"]) == (1, 0)
 
 
-def test_the_mod_is_accepted_by_flower():
-    names = {}
-    exec(*blocks("docs/defenses.md", "python"), names)
-    assert callable(names["app"])
-
-
 def test_every_link_leads_somewhere():
     links = [
-        (page, link)
-        for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
-        for link in re.findall(r"\]\((?!https:)([^)#]+)[^)]*\)", page.read_text())
+        (ROOT / page, link)
+        for page in PAGES
+        for link in re.findall(r"\]\((?!https:)([^)]+)\)", (ROOT / page).read_text())
     ]
     assert len(links) > 10
-    assert [link for page, link in links if not (page.parent / link).exists()] == []
+    for page, link in links:
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        assert target.exists(), link
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], link

@@ -200,7 +200,8 @@ def test_the_batch_leaks_whatever_the_training(run, changes):
 
 
 def test_a_step_of_adam_leaks(run):
-    control = run('federation={clients=3, rounds=1, batch_size=4, local_steps=1, optimizer="adam"}')["policies"]["none"]
+    adam = 'federation={clients=3, rounds=1, batch_size=4, local_steps=1, optimizer="adam"}'
+    control = run(adam, "model.args.hidden=[256]")["policies"]["none"]
     assert control["recovered"] >= 0.5
 
 

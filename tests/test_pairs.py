@@ -1,10 +1,13 @@
 """Every pair of data kind, algorithm, defense and runtime works, or is refused before training with the reason."""
 
+import contextlib
 import itertools
 import json
+import os
 import random
 
 import pytest
+from machines import FEDSIM, Machine
 
 from kinds import WRITERS
 
@@ -61,3 +64,20 @@ def test_in_this_process(fedsim, experiment, tmp_path, triple):
     for policy in json.loads((tmp_path / "out/results.json").read_text())["policies"].values():
         assert [attempt["failure"] for attempt in policy["attempts"]] == [None]
         assert policy["rounds"][0]["refused"] == {}
+
+
+def elsewhere():
+    """On each other runtime: every kind, and with them every algorithm and every defense."""
+    lists = [["central", "withhold"], ["dp_sgd"], ["secure"], ["prune", "quantise"], ["noise"]]
+    own = zip(WRITERS, ("fedavg", "fedsgd", "fedavg", "split", "fedsgd"), lists, strict=True)
+    return [pytest.param(r, *rest, id=f"{r}-{rest[0]}") for rest in own for r in ("ray", "deployment")]
+
+
+@pytest.mark.skipif(not os.environ.get("FEDSIM_ALL_PAIRS"), reason="takes minutes: set FEDSIM_ALL_PAIRS=1")
+@pytest.mark.parametrize(("runtime", "kind", "algorithm", "defenses"), elsewhere())
+def test_on_another_runtime(run, experiment, tmp_path, runtime, kind, algorithm, defenses):
+    changes = settings(tmp_path, kind, algorithm, defenses[0]) + [f"policies.q.{DEFENSES[d]}" for d in defenses[1:]]
+    flags = [part for change in changes for part in ("--set", change)]
+    with contextlib.closing(Machine(tmp_path)) as machine:
+        machine.run(*FEDSIM, "run", experiment, "--runtime", runtime, "--jobs", 1, "--out", "there", *flags)
+    assert json.loads((tmp_path / "there/results.json").read_text()) == run(*changes) | {"runtime": runtime}

@@ -39,7 +39,7 @@ class Federation(Table):
         if self.local_epochs and self.local_steps:
             raise ValueError("give local_epochs or local_steps, not both")
         if self.one_batch and (self.local_epochs or self.local_steps or 1) > 1:
-            raise ValueError(f'{self.algorithm} takes one batch a round. For local epochs or steps use "fedavg"')
+            raise ValueError(f'{self.algorithm} sends one gradient a round. For local epochs or steps use "fedavg"')
         if self.cut and self.algorithm != "split":
             raise ValueError('cut goes with algorithm = "split"')
         if self.optimizer != "sgd" and self.momentum:

@@ -57,22 +57,28 @@ def samples_frame(guess: Reconstruction, space: Space) -> pd.DataFrame:
 
 
 def save_csv(guess: Reconstruction, space: Space, path: Path) -> None:
+    """Any confidence in the cells goes beside it, as ``NAME.confidence.csv``."""
     header, rows = _cells(guess, space)
-    text = io.StringIO()
+    names = [_inert(name) for name, _ in header]
     lines = ([cell if number else _inert(cell) for cell, (_, number) in zip(row, header, strict=True)] for row in rows)
-    csv.writer(text).writerows([[_inert(name) for name, _ in header], *lines])
+    _write([names, *lines], path)
+    if guess.confidence is not None:
+        shares = ([f"{share:.2f}" for share in row] for row in guess.confidence.tolist())
+        _write([names[:-1], *shares], path.with_suffix(".confidence.csv"))
+
+
+def _write(rows: list[list[str]], path: Path) -> None:
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
     write_whole(path, text.getvalue().encode("utf-8-sig"))
 
 
 def _cells(guess: Reconstruction, space: Space) -> Sheet:
-    """The samples, then the label, and then any confidence in each cell."""
+    """The label comes last."""
     (header, rows), target = kind_of(space).sheet(guess.inputs), space.target or Number(name="label")
     amounts = isinstance(target, Number) and guess.labels.numel() == len(rows)
-    doubts = [] if guess.confidence is None else [(f"confidence: {name}", Number(name=name)) for name, _ in header]
-    sure = [[]] * len(rows) if guess.confidence is None else guess.confidence.tolist()
-    rests = zip(rows, space.name_labels(guess.labels), sure, strict=True)
-    header += [(target.name, target if isinstance(target, Number) and amounts else None), *doubts]
-    return header, [[*row, label, *(f"{share:.2f}" for share in shares)] for row, label, shares in rests]
+    header.append((target.name, target if isinstance(target, Number) and amounts else None))
+    return header, [[*row, label] for row, label in zip(rows, space.name_labels(guess.labels), strict=True)]
 
 
 def _inert(text: str) -> str:

@@ -11,9 +11,9 @@ from scipy.stats import binom, mannwhitneyu
 from torch import Tensor
 
 from fedsim.core.results import Membership
+from fedsim.scoring.intervals import CONFIDENCE
 
 FALSE_POSITIVES = 0.01
-CONFIDENCE = 0.95
 GUESSES = ((0.1, 0.0), (0.25, 0.0), (0.15, 0.15), (0.4, 0.4))
 """The shares of the canaries, by score, that are guessed to be in and out. They split the chance of error."""
 

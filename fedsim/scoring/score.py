@@ -6,11 +6,11 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from fedsim.config import Scoring
 from fedsim.core.gallery import Pairs
 from fedsim.core.observation import Reconstruction
 from fedsim.core.results import Score
 from fedsim.core.seeds import generator
+from fedsim.core.spaces import TOLERANCE
 from fedsim.data.dataset import Rows, strata
 from fedsim.kinds import Kind
 
@@ -73,7 +73,7 @@ def score(kind: Kind, guess: Reconstruction, truth: Rows, decoys: Rows) -> Score
 def _labels_right(guessed: Tensor, labels: Tensor) -> int:
     """An amount is right like a number in a table. Under a loss for scores, the guess is one target for each output."""
     guessed = guessed.argmax(1) if guessed[0].numel() > 1 else guessed.flatten()
-    return int(((guessed - labels).abs() <= (Scoring().tolerance if labels.is_floating_point() else 0.499)).sum())
+    return int(((guessed - labels).abs() <= (TOLERANCE if labels.is_floating_point() else 0.499)).sum())
 
 
 def _pair(closeness: Tensor) -> tuple[Tensor, Tensor]:
