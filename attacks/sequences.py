@@ -40,6 +40,7 @@ HULL_FLOOR = 10.0
 HULL_PULL = 1e-5
 """Toward the step before."""
 MAX_VALUE = 5.0
+FOUND = 0.99
 NUDGE = 1e-6
 
 
@@ -59,12 +60,18 @@ def has_recurrence(evidence: Evidence) -> bool:
 
 def recover_sequences(rounds: list[Evidence], recipe: Recipe, deadline: Deadline) -> Candidate:
     evidence, fit = rounds[0], _Fit(rounds[0])
-    unknowns = fit.start()
-    if unknowns.numel() <= MAX_UNKNOWNS:
-        unknowns = _marquardt(fit, unknowns, max(8, recipe.steps // STEPS_AN_ITERATION), deadline)
-    else:
-        objective = functools.partial(_first_order, fit, unknowns)
-        minimise(objective, [Variable(unknowns, 0.1)], recipe.steps, deadline)
+    tried = []
+    for unknowns in fit.starts():
+        fit.rescale(unknowns)
+        if unknowns.numel() <= MAX_UNKNOWNS:
+            unknowns = _marquardt(fit, unknowns, max(8, recipe.steps // STEPS_AN_ITERATION), deadline.share(0.7))
+        else:
+            objective = functools.partial(_first_order, fit, unknowns)
+            minimise(objective, [Variable(unknowns, 0.1)], recipe.steps, deadline.share(0.7))
+        tried.append((fit.likeness(unknowns.detach()), unknowns))
+        if tried[-1][0] > FOUND or evidence.noise_share > 1e-4:
+            break
+    unknowns = max(tried, key=lambda found: found[0])[1]
     if not unknowns.isfinite().all():
         raise AttackError("the search through time turned NaN or infinite")
     evidence.notes.append("Unrolled the recurrence, and matched its whitened gradient.")
@@ -90,23 +97,30 @@ class _Fit:
         self.sides: list[tuple[Tensor, Tensor, Tensor]] = []
         self.floor = math.nan
 
-    def start(self) -> Tensor:
+    def starts(self) -> list[Tensor]:
+        """From the hull, and from nothing. The likelier comes first."""
         evidence, samples = self.evidence, self.evidence.samples
         targets = 0.3 * torch.randn(samples, math.prod(evidence.structure.outputs)).to(evidence.device)
         if is_classifier(evidence):
             counts = count_labels(evidence, Network(evidence.model, evidence.structure), samples)
-            labels, self.labelled = F.one_hot(counts.labels, targets.shape[1]).float(), counts.sure
-            targets = labels if counts.sure else labels.mean(0) - labels
+            labels, self.labelled = F.one_hot(counts.labels, targets.shape[1]).float(), counts.sure and samples > 1
+            targets = labels if self.labelled else labels.mean(0) - labels
         if not self.labelled and (last := output_layer(evidence)) and last.bias:
             total = last.augmented(evidence.gradient).float()
             targets = targets - targets.mean(0) + total[:, -1] / (total[:, -1].norm() + 1e-30) / samples**0.5
         hull = self._follow_hull().flatten(1)
         starts = [torch.cat([inputs, targets], 1).double() for inputs in (hull, 0.1 * torch.randn_like(hull))]
+        return sorted(starts, key=self.likeness, reverse=True)
+
+    def likeness(self, unknowns: Tensor) -> float:
+        """A cosine, at a floor that no single layer's rounding reaches."""
         self.whiten(FLOOR[0] / 100)
-        unknowns = max(starts, key=lambda start: float(F.normalize(self.shares(start).sum(0), dim=0) @ self.target))
+        return float((F.normalize(self.shares(unknowns).sum(0), dim=0) @ self.target).nan_to_num(-1.0))
+
+    def rescale(self, unknowns: Tensor) -> None:
+        """So that their gradient is as long as the update, whose scale may be hidden."""
         self.whiten(1.0)
-        self.scale = 1 / self.shares(unknowns).sum(0).norm().item()
-        return unknowns
+        self.scale /= self.shares(unknowns).sum(0).norm().item() + 1e-300
 
     def _follow_hull(self) -> Tensor:
         """Step by step: the state so far is known, so the hull of ``[x, h, 1]`` gives the next input."""
