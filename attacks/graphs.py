@@ -31,6 +31,7 @@ FLOORS = (1e-2, 1e-3, 1e-4, 1e-5)
 SPAN_WEIGHT = 0.5
 FOUND = 1e-3
 """With a smaller whitened misfit, the graph reproduces the gradient."""
+CLEARLY = 2.0
 MAX_GRAPHS = 8
 TRIED_SIZES = 4
 
@@ -42,30 +43,33 @@ def is_graph(evidence: Evidence) -> bool:
 def recover_graphs(rounds: list[Evidence], recipe: Recipe, deadline: Deadline) -> Candidate:
     evidence, space, moves = rounds[0], rounds[0].observation.space, MOVES_A_STEP * recipe.steps
     assert isinstance(space, GraphSpace)
-    cost, plans, tried = _Cost(evidence, space), list(product(_sizes(evidence, space), HABITS)), []
-    for (size, habit), share in deadline.share(0.3).among(plans):
-        tried.append(
-            _anneal(
-                cost, Population.start(CHAINS, cost.graphs, size, cost.shares, habit), moves // 3 // len(plans), share
-            )
-        )
-        if tried[-1][1].min() < FOUND:
-            break
-    population, misfits = min(
-        tried, key=lambda found: (found[1].min() >= FOUND, cost(found[0].nodes, found[0].edges)[0].min())
-    )
+    cost = _Cost(evidence, space)
+    population, misfits = _best_start(cost, _sizes(evidence, space), moves // 4, deadline.share(0.3))
     if misfits.min() >= FOUND:
         population, misfits = _anneal(cost, population, moves // cost.graphs, deadline)
     costs = misfits if misfits.min() < FOUND else cost(population.nodes, population.edges)[0] + population.surprise()
     nodes, edges = population.nodes[costs.argmin()], population.edges[costs.argmin()]
     misfit, size = misfits[costs.argmin()].item(), nodes.shape[1]
     evidence.notes.append(f"Annealed graphs of {size} nodes" + (", and one fits exactly." if misfit < FOUND else "."))
-    if misfit >= FOUND:  # of the pairs without an edge, those with common neighbours are the likelier
-        edges = 0.7 * edges + 0.3 * (1 - 1 / (1 + edges @ edges)) * (1 - torch.eye(size).to(edges))
+    if misfit >= FOUND:  # of the pairs without an edge, the nearer ones are the likelier
+        paths = edges @ edges + edges @ edges @ edges / 8
+        edges = 0.6 * edges + 0.4 * paths / (2 + paths) * (1 - torch.eye(size).to(edges))
     inputs = space.join(nodes, edges)
     with torch.no_grad():
         labels = read_labels(evidence, cost.network.forward(space.snap(inputs)), cost.deltas)
     return Candidate(inputs, labels if cost.labels is None else cost.labels, misfit, settled=True)
+
+
+def _best_start(cost: "_Cost", sizes: list[int], moves: int, deadline: Deadline) -> tuple[Population, Tensor]:
+    """A short search for each size and prior. The looser prior always fits a little better, and must do so clearly."""
+    plans, tried = list(product(sizes, enumerate(HABITS))), []
+    for (size, (looser, habit)), share in deadline.among(plans):
+        start = Population.start(CHAINS, cost.graphs, size, cost.shares, habit)
+        population, misfits = _anneal(cost, start, moves // len(plans), share)
+        if misfits.min() < FOUND:
+            return population, misfits
+        tried.append((cost(population.nodes, population.edges)[0].min().item() + CLEARLY * looser, population, misfits))
+    return min(tried, key=lambda found: found[0])[1:]
 
 
 def _anneal(cost: "_Cost", population: Population, moves: int, deadline: Deadline) -> tuple[Population, Tensor]:

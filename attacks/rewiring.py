@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-DEGREE_WEIGHT = 0.2
-HABITS = ((4.0, 3.0), (2.2, 0.0))
+DEGREE_WEIGHT = 0.35
+HABITS = ((4.0, 5.0), (2.2, 0.0))
 """A usual degree and the weight of triangles: for graphs of nearness, as of proteins, and for molecules."""
 
 

@@ -45,7 +45,7 @@ def scan_vocabulary(reader: Reader, site: Site) -> Tensor:
         )
         chunks = (reader.vectors(chunk[:, None], [site])[0][:, 0] for chunk in reader.words.split(CHUNK))
         scores = torch.cat([wide.outside(vectors) - bare.outside(vectors) for vectors in chunks])
-        line = _line(scores.kthvalue(min(3, len(scores))).values.item(), scores.median().item())
+        line = _line(site, scores.kthvalue(min(3, len(scores))).values.item(), scores.median().item())
         found.append(
             reader.words[scores.argsort()[: min(int((scores < line).sum()), 2 * len(site.basis)) + SPARE_TOKENS]]
         )
@@ -62,7 +62,7 @@ def place_tokens(reader: Reader, site: Site, tokens: Tensor, texts: int) -> list
     tried = torch.cat([tokens, reader.random(4 * STRANGERS, 1)[:, 0]])
     while True:
         scores, wrong = reader.outside(tried[:, None].expand(-1, length), [site]).split([len(tokens), 4 * STRANGERS])
-        line = _line(scores.amin(0)[:4].median().item(), wrong.median().item())
+        line = _line(site, scores.amin(0)[:4].median().item(), wrong.median().item())
         passing = (scores < line).sum(0)
         if not (passing.all() and site.clean) or length == space.shape[0]:
             break
@@ -81,8 +81,8 @@ def grow(reader: Reader, sites: Sequence[Site], places: Sequence[Tensor], most: 
             rows.append(reader.outside(texts, sites, last=True)[:, 0])
         scores, wrong = torch.stack(rows).split([len(tokens), STRANGERS], dim=1)
         levels.append(scores.min().item())
-        line = _line(sorted(levels)[len(levels) // 3], wrong.median().item())
-        if not sites[0].clean:  # a rough span would have its strongest token again and again
+        line = _line(sites[0], sorted(levels)[len(levels) // 3], wrong.median().item())
+        if not sites[0].clean or sites[0].best > EXACT:  # a rough span would have its strongest token again and again
             repeats = [torch.isin(tokens, tokens.new_tensor(prefix[-RARE_REPEAT:])) for prefix in growing]
             scores = scores.masked_fill(torch.stack(repeats), torch.inf)
         # A true token also scores well after the wrong prefix. It goes to its best one, unless another is exact too.
@@ -164,5 +164,6 @@ def _improve(
     return text, best
 
 
-def _line(true: float, wrong: float) -> float:
+def _line(site: Site, true: float, wrong: float) -> float:
+    true = max(true, wrong + site.best)
     return true + LENIENCY * (wrong - true)

@@ -68,16 +68,41 @@ def _tokens_in_table(reader: Reader) -> Tensor | None:
     return tokens if len(tokens) else None
 
 
-def _by_spans(reader: Reader, tokens: Tensor | None, deadline: Deadline) -> tuple[list[Text], Tensor | None]:
+def _by_spans(
+    reader: Reader, tokens: Tensor | None, deadline: Deadline, *, faint: bool = False
+) -> tuple[list[Text], Tensor | None]:
     """The texts, and the tokens that they were made from."""
-    evidence, sites = reader.evidence, reader.sites()
-    first, most = next(sites, None), evidence.observation.protocol.samples or MAX_TEXTS
+    evidence, sites, known = reader.evidence, reader.sites(faint=faint), reader.evidence.observation.protocol.samples
+    first, most, given = next(sites, None), (known or MAX_TEXTS) * (3 if faint else 1), tokens
     if not first or (first.clean and not first.local):
         return [], tokens
     if tokens is None or not first.clean:
         tokens = torch.cat([scan_vocabulary(reader, first), *([] if tokens is None else [tokens])]).unique()
     places = place_tokens(reader, first, tokens, most)
-    wanted = (1 if reader.causal else 3) if first.clean else 6
+    wanted = (1 if reader.causal and not faint else 3) if first.clean else 6
     later = list(itertools.islice((site for site in sites if not site.local), wanted)) or [first]
     evidence.notes.append(f"Placed the tokens by the span of {first.name}, and joined them by that of {later[0].name}.")
-    return (grow if reader.causal else assemble)(reader, later, places, most, deadline), tokens
+    texts = (grow if reader.causal else assemble)(reader, later, places, most, deadline)
+    if known and len(texts) < known and first.clean and reader.causal and not faint:
+        evidence.notes.append("The model was so sure of some texts that they barely show, so it was searched again.")
+        others = [_first_sentence(text, reader.space) for text in _by_spans(reader, given, deadline, faint=True)[0]]
+        texts = _merged(texts, others, known)
+    return texts, tokens
+
+
+def _first_sentence(text: Text, space: TextSpace) -> Text:
+    """A faint span does not show where a text ends."""
+    stops = (place + 1 for place, token in enumerate(text) if place > 1 and space.tokens[token] in (".", "?", "!"))
+    return text[: next(stops, None)]
+
+
+def _merged(texts: list[Text], others: list[Text], most: int) -> list[Text]:
+    """Others that bring new tokens complete a text that broke off early, or join the rest."""
+    while others:
+        news, best = max((len(set(text).difference(*texts)), text) for text in others)
+        if news < 2:
+            break
+        others.remove(best)
+        kept = [text for text in texts if best[: len(text)] != text or 2 * len(text) > len(best)]
+        texts = [*kept, best] if len(kept) < most else texts
+    return texts

@@ -6,6 +6,7 @@ makes them, so LayerNorm and residual sums need no treatment.
 """
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +21,9 @@ from fedsim.attacks.hull import decompose
 from fedsim.core.spaces import TextSpace
 
 MAX_SITES = 12
+FAINT_SCORE = -3.0
+FAINT = 12
+"""Directions for each text."""
 COMMON = 64
 """Directions that are damped under noise."""
 CHUNK = 4096
@@ -38,6 +42,8 @@ class Site:
     """Whether a vector depends only on its own token and position."""
     basis: Tensor
     clean: bool
+    best: float
+    """What a true vector is expected to score at best."""
     common: tuple[Tensor, Tensor] | None = None
     """Under noise: the directions that all vectors share, and how much of each is taken away."""
 
@@ -79,8 +85,11 @@ class Reader:
     def random(self, count: int, length: int) -> Tensor:
         return self.words[torch.randint(len(self.words), (count, length))]
 
-    def sites(self) -> Iterator[Site]:
-        """Those whose span leaves something out. Each costs a decomposition, so they come one by one."""
+    def sites(self, *, faint: bool = False) -> Iterator[Site]:
+        """Those whose span leaves something out. Each costs a decomposition, so they come one by one.
+
+        With `faint`, a span also gets the next directions, in which the texts with tiny deltas lie among the rounding.
+        """
         groups: dict[int, list[int]] = {}
         for number, (_, vectors, _) in enumerate(self._calls):
             if vectors is not None:
@@ -91,10 +100,14 @@ class Reader:
             gradients = (
                 (self.evidence.gradient[key], turned) for key, _, turned in map(self._calls.__getitem__, numbers)
             )
-            spectrum = decompose(torch.cat([gradient.T if turned else gradient for gradient, turned in gradients]))
+            matrix = torch.cat([gradient.T if turned else gradient for gradient, turned in gradients])
+            spectrum = decompose(matrix, min(matrix.shape) // 2 * faint)
             if 0 < spectrum.rank < spectrum.capacity - 2:
-                basis, local = spectrum.basis[: spectrum.rank].float(), _same(vectors[0, 1:], vectors[1, 1:])
-                site = Site(numbers[0], name, local, basis, spectrum.clean)
+                rank = spectrum.rank + faint * min(
+                    FAINT * self.evidence.samples, (spectrum.capacity - spectrum.rank) // 3
+                )
+                basis, local = spectrum.basis[:rank].float(), _same(vectors[0, 1:], vectors[1, 1:])
+                site = Site(numbers[0], name, local, basis, spectrum.clean, FAINT_SCORE if faint else -math.inf)
                 yield site if site.clean else self._fair(site)
 
     def _fair(self, site: Site) -> Site:

@@ -1,10 +1,11 @@
 """`auto` on tables, text, sequences, graphs, a Vision Transformer and split learning. Each attack has one core.
 
-python benchmarks/beyond_images.py DATA [--only tables,text] [--plot docs/split.png]
+python benchmarks/beyond_images.py DATA [--only tables,text] [--titles REGEX] [--plot docs/split.png]
 """
 
 import dataclasses
 import itertools
+import re
 from statistics import fmean
 
 import torch
@@ -65,6 +66,9 @@ def measure(folder, kind, model, size, options, seed):
         made.observation = dataclasses.replace(made.observation, space=ArraySpace(shape=space.shape))
     score = made.attacked()
     second = {"text": score.rouge2, "graphs": 100 * (score.node_types or 0), "split": 100 * (score.ssim or 0)}
+    if kind == "text":  # a text with no guess scores nothing
+        share = len(made.scored.rows) / size
+        score.quality, second[kind] = score.quality * share, score.rouge2 * share
     if kind == "tables":
         cells = kind_of(space).cells(made.scored.pairs.guess, made.scored.pairs.truth).float()
         second[kind] = 100 * cells[:, torch.tensor([isinstance(c, Category) for c in space.columns])].mean().item()
@@ -78,10 +82,9 @@ def measure(folder, kind, model, size, options, seed):
 
 
 def rows(pool, settings, kind, means):
-    jobs = [
-        [pool.submit(measure, settings.data, kind, *own, seed) for seed in settings.seeds] for _, *own in CASES[kind][3]
-    ]
-    for (title, *_), futures in zip(CASES[kind][3], jobs, strict=True):
+    cases = [own for own in CASES[kind][3] if re.search(settings.titles, own[0])]
+    jobs = [[pool.submit(measure, settings.data, kind, *own, seed) for seed in settings.seeds] for _, *own in cases]
+    for (title, *_), futures in zip(cases, jobs, strict=True):
         quality, second, decoys, recovered, seconds = zip(*(future.result() for future in futures), strict=True)
         means[title], worst = (fmean(quality), fmean(decoys)), (max if kind == "sequences" else min)(quality)
         figures = f"{fmean(quality):.1f} ({worst:.1f})", f"{fmean(second):.1f}", f"{fmean(decoys):.1f}"
@@ -102,7 +105,7 @@ def plot(means, path):
 
 
 if __name__ == "__main__":
-    settings, means = arguments(__doc__, 3, only=",".join(CASES), plot=""), {}
+    settings, means = arguments(__doc__, 3, only=",".join(CASES), titles="", plot=""), {}
     with workers() as pool:
         for kind in settings.only.split(","):
             heading = [kind.capitalize(), f"{CASES[kind][1]} (worst)", CASES[kind][2], "Decoys", "Recovered", "Time"]
