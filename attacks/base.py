@@ -15,6 +15,7 @@ from fedsim.attacks.engine import Candidate, Recipe
 from fedsim.attacks.evidence import Evidence
 from fedsim.attacks.examination import examine
 from fedsim.attacks.search import Deadline
+from fedsim.attacks.sizing import raise_count
 from fedsim.attacks.text import is_text, recover_texts
 from fedsim.core.observation import Observation, Reconstruction
 from fedsim.core.plugins import SETTINGS
@@ -77,6 +78,8 @@ class BuiltinAttack(ABC):
     def _search(self, rounds: list[Evidence], deadline: Deadline) -> Candidate:
         if is_text(rounds[0]):  # no search among real numbers applies
             return recover_texts(rounds, Recipe(steps=self.budget(rounds)), deadline, spans=self.uses_spans)
+        if rounds[0].saturated and not rounds[0].observation.space.discrete:
+            raise_count(rounds, self.budget(rounds), deadline.share(0.25))
         return self.search(rounds, deadline)
 
     @abstractmethod

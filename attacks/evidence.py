@@ -32,6 +32,8 @@ class Evidence:
     """Where pruning or quantisation leaves entries uncertain."""
     structure: Structure
     samples: int = 1
+    saturated: bool = False
+    """Whether `samples` is only the highest rank that the gradient can have."""
     noise: float = 0.0
     """Standard deviation of the noise on each entry of `gradient`."""
     notes: list[str] = field(default_factory=list)

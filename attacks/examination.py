@@ -218,6 +218,7 @@ def _count_samples(evidence: Evidence) -> int:
         layer, count = max(counts.items(), key=lambda item: item[1])
         spectrum = evidence.spectrum(layer)
         sure = spectrum.clean and spectrum.rank < spectrum.capacity - 1
+        evidence.saturated = not held and spectrum.rank >= spectrum.capacity - 1
         how = f"the rank of the gradient of {layer.weight}" + ("" if sure else ", which may be too low")
     if held and (count >= 0.9 * held or not sure):
         count, how = held, "the number of examples that the client reported"

@@ -22,6 +22,9 @@ from fedsim.core.errors import AttackError
 from fedsim.core.spaces import GraphSpace
 
 CHAINS = 32
+ISLAND = 4
+"""Chains that copy each other. Separate islands make separate mistakes, which their consensus evens out."""
+CONSENSUS_TEMPERATURE = 0.5
 MOVES_A_STEP = 4
 """For each step that gradient matching would take."""
 TEMPERATURE = (0.3, 0.05)
@@ -32,6 +35,7 @@ SPAN_WEIGHT = 0.5
 FOUND = 1e-3
 """With a smaller whitened misfit, the graph reproduces the gradient."""
 CLEARLY = 2.0
+FINAL_SHARES = (0.55, 0.25)
 MAX_GRAPHS = 8
 TRIED_SIZES = 4
 
@@ -44,36 +48,39 @@ def recover_graphs(rounds: list[Evidence], recipe: Recipe, deadline: Deadline) -
     evidence, space, moves = rounds[0], rounds[0].observation.space, MOVES_A_STEP * recipe.steps
     assert isinstance(space, GraphSpace)
     cost = _Cost(evidence, space)
-    population, misfits = _best_start(cost, _sizes(evidence, space), moves // 4, deadline.share(0.3))
-    if misfits.min() >= FOUND:
-        population, misfits = _anneal(cost, population, moves // cost.graphs, deadline)
+    plans = product(_sizes(evidence, space), HABITS)
+    starts = [Population.start(CHAINS, cost.graphs, size, cost.shares, habit) for size, habit in plans]
+    ranked = _race(cost, [(start, moves // 4 // len(starts)) for start in starts], deadline.share(0.25))
+    if ranked[0][1].min() >= FOUND:  # a short search can mislead, so the runner-up goes on too
+        finalists = zip(ranked, FINAL_SHARES, strict=False)
+        ranked = _race(cost, [(own, int(share * moves / cost.graphs)) for (own, _), share in finalists], deadline)
+    population, misfits = ranked[0]
     costs = misfits if misfits.min() < FOUND else cost(population.nodes, population.edges)[0] + population.surprise()
     nodes, edges = population.nodes[costs.argmin()], population.edges[costs.argmin()]
     misfit, size = misfits[costs.argmin()].item(), nodes.shape[1]
     evidence.notes.append(f"Annealed graphs of {size} nodes" + (", and one fits exactly." if misfit < FOUND else "."))
-    if misfit >= FOUND:  # of the pairs without an edge, the nearer ones are the likelier
-        paths = edges @ edges + edges @ edges @ edges / 8
-        edges = 0.6 * edges + 0.4 * paths / (2 + paths) * (1 - torch.eye(size).to(edges))
+    if misfit >= FOUND:
+        edges = population.consensus((-costs / CONSENSUS_TEMPERATURE).softmax(0))
     inputs = space.join(nodes, edges)
     with torch.no_grad():
         labels = read_labels(evidence, cost.network.forward(space.snap(inputs)), cost.deltas)
     return Candidate(inputs, labels if cost.labels is None else cost.labels, misfit, settled=True)
 
 
-def _best_start(cost: "_Cost", sizes: list[int], moves: int, deadline: Deadline) -> tuple[Population, Tensor]:
-    """A short search for each size and prior. The looser prior always fits a little better, and must do so clearly."""
-    plans, tried = list(product(sizes, enumerate(HABITS))), []
-    for (size, (looser, habit)), share in deadline.among(plans):
-        start = Population.start(CHAINS, cost.graphs, size, cost.shares, habit)
-        population, misfits = _anneal(cost, start, moves // len(plans), share)
+def _race(cost: "_Cost", runs: list[tuple[Population, int]], deadline: Deadline) -> list[tuple[Population, Tensor]]:
+    """Each after its moves, the best first. The looser prior always fits a little better, so it must do so clearly."""
+    tried, waiting = [], sum(moves for _, moves in runs)
+    for start, moves in runs:
+        population, misfits = _anneal(cost, start, moves, deadline.share(max(moves, 1) / max(waiting, 1)))
         if misfits.min() < FOUND:
-            return population, misfits
-        tried.append((cost(population.nodes, population.edges)[0].min().item() + CLEARLY * looser, population, misfits))
-    return min(tried, key=lambda found: found[0])[1:]
+            return [(population, misfits)]
+        least, waiting = cost(population.nodes, population.edges)[0].min().item(), waiting - moves
+        tried.append((least + CLEARLY * HABITS.index(start.habit), population, misfits))
+    return [found[1:] for found in sorted(tried, key=lambda found: found[0])]
 
 
 def _anneal(cost: "_Cost", population: Population, moves: int, deadline: Deadline) -> tuple[Population, Tensor]:
-    """Now and then the worst chains give way to copies of the best. Also returns each chain's misfit."""
+    """Now and then each island's worst chain gives way to a copy of its best. Also returns each chain's misfit."""
     span = deadline.left
     costs = cost(population.nodes, population.edges)[0] + population.surprise()
     for move in range(moves):
@@ -88,8 +95,8 @@ def _anneal(cost: "_Cost", population: Population, moves: int, deadline: Deadlin
         taken = tried - costs < -anneal(TEMPERATURE, progress) * torch.rand(CHAINS).log().to(costs)
         population, costs = population.mixed(changed, taken), torch.where(taken, tried, costs)
         if move % RESAMPLE_EVERY == RESAMPLE_EVERY - 1:
-            order = costs.argsort()
-            order[-CHAINS // 8 :] = order[: CHAINS // 8]
+            ranks = costs.view(-1, ISLAND).argsort(1) + torch.arange(0, CHAINS, ISLAND, device=costs.device)[:, None]
+            order = torch.cat([ranks[:, :1], ranks[:, :-1]], 1).flatten()
             population, costs = population.picked(order), costs[order]
     return population, cost(population.nodes, population.edges)[1]
 
@@ -106,13 +113,8 @@ def _sizes(evidence: Evidence, space: GraphSpace) -> list[int]:
         shares = (bias / slopes)[strong]
         counts = sizes[:, None] * shares / shares.max()
         if fitting := sizes[(counts - counts.round()).abs().amax(1) < 0.01].int().tolist():
-            return (
-                usual
-                if fitting[0] == 1
-                else fitting[:TRIED_SIZES]
-                if len(shares.round(decimals=3).unique()) < 5
-                else fitting[:1]
-            )
+            telling = len(shares.round(decimals=3).unique()) >= 5  # or a multiple of the size fits as well
+            return usual if fitting[0] == 1 else fitting[: 1 if telling else TRIED_SIZES]
     return usual
 
 
@@ -124,9 +126,7 @@ class _Cost:
         last, first = output_layer(evidence), self.layers[0] if self.layers else None
         known = last and last.bias and evidence.samples == 1
         if not first or not (known or is_classifier(evidence)):
-            raise AttackError(
-                "the search among graphs needs the gradient of linear layers, and a first guess at the labels"
-            )
+            raise AttackError("the search among graphs needs linear layers' gradients, and a guess at the labels")
         self.deltas = evidence.gradient[last.bias].float()[None] if last and last.bias and known else None
         self.labels = None if known else count_labels(evidence, self.network, self.graphs).labels
         used = evidence.gradient[first.weight].norm(dim=0).float()

@@ -16,6 +16,8 @@ from fedsim.attacks.search import Variable
 from fedsim.core.losses import Loss
 
 _STAND_INS = 64
+_FEW_CLASSES = 8
+"""With fewer, some scale makes any counts whole, and the roundest are those of one class alone."""
 _WHOLE = 0.15
 """How near to whole numbers trusted counts are. Random ones are off by 0.29."""
 
@@ -70,9 +72,17 @@ def count_labels(evidence: Evidence, network: Network, samples: int) -> Counts:
     error = (counts - counts.round().clamp(min=0)).square().mean(1).sqrt()
     best = (error * scales).argmin()
     plain = evidence.one_step and evidence.noise_share < 1e-3 and not evidence.intervals and samples == evidence.samples
-    plain &= evidence.scaled or len(prediction) >= 8  # with few classes, some scale makes any counts whole
+    if not evidence.scaled and len(prediction) < _FEW_CLASSES:
+        mixed = samples > 1 and seen.inputs[layer.weight].min() >= 0 and _all_occur(gradient)
+        unscaled = (samples * (prediction - excess)).clamp(1, samples - 1)
+        return Counts(_allot(unscaled if mixed else counts[best], samples))
     sure = plain and error[best] < _WHOLE and spread.mean() * samples**0.5 < _WHOLE
     return Counts(_allot(counts[best], samples), bool(sure), scales[best].item())
+
+
+def _all_occur(gradient: Tensor) -> bool:
+    """After a ReLU, only a class that occurs has negative entries in its row."""
+    return bool((gradient.amin(1) < -0.1 * gradient.abs().amax(1)).all())
 
 
 def _allot(counts: Tensor, samples: int) -> Tensor:

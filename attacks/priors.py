@@ -6,7 +6,8 @@ from torch.nn import functional as F
 
 from fedsim.attacks.evidence import Evidence
 from fedsim.attacks.network import Pass
-from fedsim.core.spaces import Category, Space, TableSpace
+from fedsim.core.columns import Category
+from fedsim.core.spaces import Space, TableSpace
 
 EDGE = 0.05
 """Below the root of this, a step between pixels costs its square and not its size."""

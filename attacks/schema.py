@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from fedsim.attacks.evidence import Evidence
-from fedsim.core.spaces import Category, Column, Number, TableSpace
+from fedsim.core.columns import Category, Column, Number
+from fedsim.core.spaces import TableSpace
 
 MAX_ERROR = 0.2
 """Of the bias's gradient. With more noise than this in a sum of columns, a group cannot be told from chance."""

@@ -20,8 +20,9 @@ from fedsim.attacks.search import Deadline, Variable, anneal, minimise
 from fedsim.attacks.separation import find_exactly
 from fedsim.attacks.surrogates import Softness
 from fedsim.attacks.whitened import Whitened
+from fedsim.core.columns import Category
 from fedsim.core.errors import AttackError
-from fedsim.core.spaces import ArraySpace, Category, TableSpace
+from fedsim.core.spaces import ArraySpace, TableSpace
 
 MAX_INPUTS = 1500
 LR = 0.3

@@ -12,7 +12,8 @@ import torch
 from matplotlib.figure import Figure
 
 from common import arguments, table, workers
-from fedsim.core.spaces import ArraySpace, Category
+from fedsim.core.columns import Category
+from fedsim.core.spaces import ArraySpace
 from fedsim.kinds import kind_of
 from samples import at_the_cut, case
 
@@ -38,6 +39,7 @@ CASES = {
         *((f"`transformer`, B = {size}", named("transformer"), size, {}) for size in (1, 8)),
         ("`transformer`, B = 4, noise at 20 dB SNR", named("transformer"), 4, {"snr": 20}),
         *((f"GPT-2, B = {size}", GPT2, size, {}) for size in (1, 8, 32)),
+        ("GPT-2, B = 8, the library's last layer", GPT2 | {"args": {"initializer_range": 0.02}}, 8, {}),
         *((f"GPT-2, B = 4, noise at {snr} dB SNR", GPT2, 4, {"snr": snr}) for snr in (40, 20)),
         ("GPT-2, LoRA of rank 256, B = 8", named(GPT2["name"], lora=256), 8, {}),
         ("GPT-2, LoRA of rank 16, B = 1", named(GPT2["name"], lora=16), 1, {}),

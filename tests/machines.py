@@ -77,9 +77,11 @@ class Machine:
         log = self.folder / f"{self.mark}-{len(self._started)}.log"
         with log.open("wb") as output:
             argv, env = [*self._enter, *map(str, command)], self.env | (env or {})
+            ignored = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
             process = subprocess.Popen(
                 argv, stdout=output, stderr=output, env=env, cwd=cwd or self.folder, start_new_session=True
             )
+            signal.signal(signal.SIGINT, ignored)
         process.log = log
         self._started.append(process)
         return process

@@ -152,6 +152,14 @@ def test_auto_finds_its_way_without_labels_or_batch_size(model, least):
     assert any(note.startswith("Chose") for note in result.notes)
 
 
+@pytest.mark.parametrize(("count", "samples"), [(1, None), (2, None), (2, 2)])
+def test_one_layer_for_two_classes_hides_no_second_sample(count, samples):
+    model = make(lambda: nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(3200, 2)))
+    update = gradient_of(model, INPUTS[:count], torch.arange(count))
+    result = attack("auto", observe(model, update, samples=samples), steps=300)
+    assert (sorted(result.labels.tolist()), psnr(result.inputs, INPUTS[:count]).min() > 16) == ([0, 1][:count], True)
+
+
 def test_dropout_under_the_head_is_seen_through():
     model = cnn()
     model.insert(5, nn.Dropout(0.2))

@@ -6,7 +6,8 @@ import torch
 from safetensors.torch import save_file
 from torch.nn import functional as F
 
-from fedsim.core.spaces import Category, Number, TableSpace
+from fedsim.core.columns import Category, Number
+from fedsim.core.spaces import TableSpace
 from helpers import gradient_of, make, mlp, photos, psnr, trained_locally
 
 MODELS = """

@@ -13,8 +13,9 @@ from torch import nn
 import fedsim as api
 from fedsim.clients.private import PrivateModel
 from fedsim.config import Experiment
+from fedsim.core.columns import Category, Number
 from fedsim.core.errors import InputError
-from fedsim.core.spaces import ArraySpace, Category, GraphSpace, Number, SequenceSpace, TableSpace, TextSpace
+from fedsim.core.spaces import ArraySpace, GraphSpace, SequenceSpace, TableSpace, TextSpace
 from fedsim.data import load_data
 from fedsim.kinds import kind_of
 from fedsim.kinds.base import overlap
@@ -98,6 +99,12 @@ def test_a_model_of_transformers_gives_its_texts_away(run, tmp_path, tiny, name,
     data, model = WRITERS["text"](tmp_path)[0], f'model={{name="hf:{tiny / name}", {settings}}}'
     control = run(data, model, "federation.batch_size=3", "federation.rounds=1")["policies"]["none"]
     assert [(a["score"]["quality"], a["score"]["rouge2"]) for a in control["attempts"]] == [(100, 100)] * 2
+
+
+@pytest.mark.parametrize(("args", "spread"), [("", 0.001), ("lora=4", 0.001), ("initializer_range=0.02", 0.02)])
+def test_a_new_last_layer_starts_undecided(setup, tmp_path, tiny, args, spread):
+    model = setup(WRITERS["text"](tmp_path)[0], f'model={{name="hf:{tiny / "gpt2"}", args={{{args}}}}}').model()
+    assert (model.score.weight.std().item(), model.score.weight.requires_grad) == (pytest.approx(spread, rel=0.3), True)
 
 
 def test_a_gradient_from_a_plain_loop_with_a_tokenizer(tiny):

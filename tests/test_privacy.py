@@ -21,7 +21,8 @@ from fedsim.core.tensors import norm
 from fedsim.defenses import build_defenses
 from fedsim.defenses.accounting import client_guarantees, gaussian_epsilon
 from fedsim.defenses.budget import Budget
-from fedsim.experiment.jobs import Bench, Infer
+from fedsim.experiment.bench import Bench
+from fedsim.experiment.jobs import Infer
 from fedsim.runtimes.local import LocalGrid
 from helpers import federate, make, mlp, photos
 

@@ -2,9 +2,10 @@ import pytest
 import torch
 
 from fedsim.config import Scoring
+from fedsim.core.columns import Category, Number
 from fedsim.core.observation import Reconstruction
 from fedsim.core.results import Attempt, Score
-from fedsim.core.spaces import ArraySpace, Category, ImageSpace, Number, TableSpace
+from fedsim.core.spaces import ArraySpace, ImageSpace, TableSpace
 from fedsim.data.dataset import Client, Rows
 from fedsim.kinds import kind_of
 from fedsim.scoring.score import score

@@ -6,11 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
-import numpy as np
 import torch
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     Field,
     PositiveFloat,
     PositiveInt,
@@ -20,84 +17,15 @@ from pydantic import (
 )
 from torch import Tensor
 
+from fedsim.core.columns import TOLERANCE, Category, Column, Frozen, Number
 from fedsim.core.errors import InputError, explain, reading
 from fedsim.core.seeds import seeded
 
-TOLERANCE = 0.319
-"""In deviations: how near a number in a table must be to count as right, as in TabLeak (Vero et al., 2023)."""
 WORD = r"(?:[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+)"
 """Chinese and Japanese have no spaces, so there each character counts as a word."""
 
 
-class _Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-
-class Number(_Frozen):
-    """One input, ``(value - mean) / std``."""
-
-    type: Literal["number"] = "number"
-    name: str
-    mean: float = 0.0
-    std: PositiveFloat = 1.0
-    min: float | None = None
-    max: float | None = None
-    integer: bool = False
-    decimals: PositiveInt | None = None
-    """The most that any value has, where that is few."""
-    date: bool = False
-    """The value counts days since 1970."""
-    spread: PositiveFloat = 1.0
-    """The deviation of the input itself, where it is not standardised."""
-
-    @property
-    def width(self) -> int:
-        return 1
-
-    def bounds(self) -> tuple[float, float]:
-        low, high = -torch.inf if self.min is None else self.min, torch.inf if self.max is None else self.max
-        return (low - self.mean) / self.std, (high - self.mean) / self.std
-
-    def snap(self, block: Tensor) -> Tensor:
-        if self.integer:
-            block = (((block.double() * self.std + self.mean).round() - self.mean) / self.std).to(block)
-        return block.clamp(*self.bounds())
-
-    def decode(self, block: Tensor) -> list[str]:
-        values = (block[:, 0].double() * self.std + self.mean).tolist()
-        if self.date:
-            unit, seconds = ("D", 1) if self.integer else ("s", 86_400)
-            ticks = np.round(np.clip(values, -719_162, 2_932_896) * seconds)  # the years 1 to 9999
-            return [str(moment).replace("T", " ") for moment in ticks.astype(np.int64).astype(f"datetime64[{unit}]")]
-        digits = 0 if self.integer else self.decimals or max(0, 6 - math.floor(math.log10(self.std * self.spread)))
-        return [np.format_float_positional(round(value, digits) + 0.0, trim="-") for value in values]
-
-
-class Category(_Frozen):
-    """One input for each value, one-hot."""
-
-    type: Literal["category"] = "category"
-    name: str
-    values: tuple[str, ...] = Field(min_length=1)
-
-    @property
-    def width(self) -> int:
-        return len(self.values)
-
-    def bounds(self) -> tuple[float, float]:
-        return 0.0, 1.0
-
-    def snap(self, block: Tensor) -> Tensor:
-        return torch.nn.functional.one_hot(block.argmax(1), self.width).to(block)
-
-    def decode(self, block: Tensor) -> list[str]:
-        return [self.values[index] for index in block.argmax(1).tolist()]
-
-
-Column = Annotated[Number | Category, Field(discriminator="type")]
-
-
-class _Space(_Frozen):
+class _Space(Frozen):
     target: Column | None = None
     """What the model predicts, where that is known: the names of the classes, or the unit of an amount."""
 

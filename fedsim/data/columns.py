@@ -10,8 +10,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fedsim.config import Data
+from fedsim.core.columns import Category, Column
 from fedsim.core.errors import InputError
-from fedsim.core.spaces import Category, Column
 from fedsim.data.dates import parse_dates
 from fedsim.data.limits import MAX_CATEGORIES
 from fedsim.data.numbers import fit_number, parse_numbers

@@ -9,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.core.spaces import Category, Space
+from fedsim.core.columns import Category
+from fedsim.core.spaces import Space
 
 Augment = Callable[[Tensor, Tensor, int], Tensor]
 """From inputs, their row numbers and a seed to what the model sees. A row's change depends on no other row."""

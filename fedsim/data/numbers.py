@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from fedsim.core.columns import Number
 from fedsim.core.errors import InputError
-from fedsim.core.spaces import Number
 
 MOSTLY = 0.8
 """A column with this share of numbers is a column of numbers with mistakes in it, not a column of categories."""

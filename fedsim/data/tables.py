@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from fedsim.config import Data
+from fedsim.core.columns import Category
 from fedsim.core.errors import InputError, abridge, suggest
-from fedsim.core.spaces import Category, Space, TableSpace
+from fedsim.core.spaces import Space, TableSpace
 from fedsim.data.columns import encode_column, join_spellings
 from fedsim.data.dataset import Loaded, Samples
 from fedsim.data.limits import check_size, subsample

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.config import Data
+from fedsim.core.columns import Category, Column, Number
 from fedsim.core.errors import InputError, abridge
-from fedsim.core.spaces import Category, Column, Number
 from fedsim.data.columns import natural_order, read_numbers
 from fedsim.data.limits import MAX_CATEGORIES
 from fedsim.data.numbers import fit_number

@@ -8,8 +8,9 @@ import torch
 
 from fedsim.core.gallery import Pairs
 from fedsim.core.results import View
+from fedsim.experiment.bench import Bench, Update
 from fedsim.experiment.folder import load_reconstruction
-from fedsim.experiment.jobs import Attack, Bench, Outcome, Probe, Probed, Update
+from fedsim.experiment.jobs import Attack, Outcome, Probe, Probed
 from fedsim.experiment.pool import Pool
 from fedsim.scoring.goal import worst_shares
 from fedsim.scoring.intervals import share_interval

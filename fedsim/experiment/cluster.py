@@ -13,8 +13,9 @@ import cloudpickle
 from fedsim.core.errors import InputError, RunError, blame
 from fedsim.core.files import write_whole
 from fedsim.core.plugins import imported_files, with_imports
+from fedsim.experiment.bench import Bench
 from fedsim.experiment.folder import WORK
-from fedsim.experiment.jobs import Attack, Bench, Task, Train
+from fedsim.experiment.jobs import Attack, Task, Train
 from fedsim.runtimes.engine import connect
 
 GPU_SHARE = 0.25

@@ -15,11 +15,12 @@ from fedsim.attacks import Attack, build_attack
 from fedsim.clients.node import Node
 from fedsim.clients.private import without_batch_norm
 from fedsim.config import Experiment
+from fedsim.core.columns import Category
 from fedsim.core.errors import InputError
 from fedsim.core.losses import Loss, build_loss, recognise
 from fedsim.core.observation import Observation, Protocol
 from fedsim.core.plugins import anchor
-from fedsim.core.spaces import Category, ImageSpace, Space, examples
+from fedsim.core.spaces import ImageSpace, Space, examples
 from fedsim.core.tensors import read_tensors
 from fedsim.data.augment import Augmenter
 from fedsim.data.dataset import Rows

@@ -14,11 +14,12 @@ from fedsim.config import Experiment, restore_experiment
 from fedsim.core.errors import InputError, reading
 from fedsim.core.files import write_whole
 from fedsim.core.tensors import digest
+from fedsim.experiment.bench import Bench
 from fedsim.experiment.cluster import Cluster
 from fedsim.experiment.deployment import open_federation
 from fedsim.experiment.federate import launch_here, launch_on_ray
 from fedsim.experiment.folder import WORK
-from fedsim.experiment.jobs import Bench, Job, Task, Train, Trial
+from fedsim.experiment.jobs import Job, Task, Train, Trial
 from fedsim.experiment.setup import Setup
 from fedsim.experiment.workers import Workers
 from fedsim.runtimes import Runtime

@@ -10,8 +10,9 @@ from fedsim.core.results import Guarantee, PolicyResult, Split, StressTest, View
 from fedsim.core.spaces import examples
 from fedsim.experiment import stress
 from fedsim.experiment.audit import Findings, attack_all, judge, pairs_of, probe_all
+from fedsim.experiment.bench import Update
 from fedsim.experiment.folder import WORK
-from fedsim.experiment.jobs import Infer, Inferred, Probe, Train, Trial, Update
+from fedsim.experiment.jobs import Infer, Inferred, Probe, Train, Trial
 from fedsim.experiment.plan import Plan
 from fedsim.experiment.pool import Pool
 from fedsim.models.split import possible_cuts

@@ -13,9 +13,10 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from fedsim.config import Scoring
+from fedsim.core.columns import Number
 from fedsim.core.gallery import Pairs
 from fedsim.core.results import Measure
-from fedsim.core.spaces import Number, Space
+from fedsim.core.spaces import Space
 
 EXACT_ERROR = 1e-3
 _LEAST_SQUARE = 1e-12

@@ -6,20 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
-from scipy.optimize import linear_sum_assignment
 from scipy.sparse.csgraph import shortest_path
 from scipy.stats import rankdata
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedsim.core.pairing import pair_nodes
 from fedsim.core.results import Measure
 from fedsim.core.seeds import generator
 from fedsim.core.spaces import GraphSpace
 from fedsim.kinds.base import Kind, Sheet, overlap
 
-STARTS = 16
-TYPE_WEIGHT = 8.0
-"""In edges. Nodes are paired by type first, and then so that most edges agree."""
 _SIDE = 360
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#222222")
 
@@ -45,7 +42,7 @@ class Graphs(Kind):
         aligned = []
         for guess, sample in zip(guesses, samples, strict=True):
             nodes, edges = self.space.split(guess)
-            order = _pair_nodes(self.space.split(self.space.snap(guess[None])[0])[0], edges, *self.space.split(sample))
+            order = pair_nodes(self.space.split(self.space.snap(guess[None])[0])[0], edges, *self.space.split(sample))
             aligned.append(self.space.join(nodes[order], edges[order][:, order]))
         return torch.stack(aligned)
 
@@ -109,32 +106,6 @@ class Graphs(Kind):
             if node.any():
                 pen.circle(place, 9, _COLOURS[int(node.argmax()) % len(_COLOURS)])
         return picture
-
-
-def _pair_nodes(nodes: Tensor, edges: Tensor, real_nodes: Tensor, real_edges: Tensor) -> Tensor:
-    """For each real node, the guess's. Graduated assignment (Gold and Rangarajan, 1996), from several starts."""
-    used = [torch.argsort(~part.any(1), stable=True) for part in (nodes, real_nodes)]
-    size = max(int(nodes.any(1).sum()), int(real_nodes.any(1).sum()))
-    mine, theirs = (order[:size] for order in used)
-    a, b = edges[mine][:, mine], real_edges[theirs][:, theirs]
-    same, profiles = TYPE_WEIGHT * real_nodes[theirs] @ nodes[mine].T, []
-    for links, types in ((b, real_nodes[theirs]), (a.round(), nodes[mine])):
-        walks = [F.pad(types, (0, 1), value=1.0)]
-        for _ in range(4):
-            walks.append(links @ walks[-1] / 2)
-        profiles.append(torch.cat(walks, 1).log1p())
-    unlike = torch.cdist(profiles[0], profiles[1])
-    noise = torch.randn(STARTS, size, size, generator=generator(0, "pairing"))
-    shares = (noise * torch.linspace(0.01, 3, STARTS)[:, None, None] - 4 * unlike).softmax(2)
-    for sharpness in torch.logspace(0, 1.1, 30):
-        shares = sharpness * (b @ shares @ a + same)
-        for _ in range(6):
-            shares = shares.log_softmax(1).log_softmax(2)
-        shares = shares.exp()
-    tried = [-unlike, *shares]
-    orders = [torch.from_numpy(linear_sum_assignment(scores.numpy(), maximize=True)[1]) for scores in tried]
-    best = max(orders, key=lambda order: float((b * a[order][:, order]).sum() / 2 + same[range(size), order].sum()))
-    return torch.cat([mine[best], used[0][size:]])[used[1].argsort()]
 
 
 def _layout(edges: Tensor) -> Tensor:

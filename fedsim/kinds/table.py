@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedsim.core.columns import Category, Number
 from fedsim.core.gallery import Pairs
 from fedsim.core.results import Measure
-from fedsim.core.spaces import Category, Number, TableSpace
+from fedsim.core.spaces import TableSpace
 from fedsim.kinds.base import Kind, Marked, Sheet
 
 

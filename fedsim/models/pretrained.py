@@ -16,6 +16,9 @@ from fedsim.models.attention import trim
 
 MAX_LENGTH = 128
 """Tokens of a text, unless the user says otherwise."""
+HEAD_SPREAD = 1e-3
+"""Of the new last layer's weights, as in DAGER (Petrov et al., 2024). At the library's 0.02, GPT-2 often starts sure of
+one class. That class's texts then leave no gradient, and would seem safe by the luck of a seed."""
 
 
 def hub_model(
@@ -28,12 +31,17 @@ def hub_model(
     settings = {"num_labels": classes, "ignore_mismatched_sizes": True, "dtype": torch.float32} | config
     safe = {"use_safetensors": True, "output_loading_info": True}
     model, loading = _load(f"AutoModelFor{task}Classification", name, settings | safe)
+    keys = {*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])}
+    new = [weight for key, weight in model.named_parameters() if key in keys]
+    if "initializer_range" not in config:
+        for head in [weight for weight in new if weight.ndim == 2][-1:]:
+            nn.init.normal_(head, std=HEAD_SPREAD)
     if lora:
         peft = import_extra("peft", "text", "LoRA")
         transposed = any(type(layer).__name__ == "Conv1D" for layer in model.modules())
         peft.inject_adapter_in_model(peft.LoraConfig(r=lora, lora_alpha=lora, fan_in_fan_out=transposed), model)
-        for key in (*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])):
-            model.get_parameter(key).requires_grad_()
+        for weight in new:
+            weight.requires_grad_()
     trained: nn.Module = model.train(dropout)
     return trained
 

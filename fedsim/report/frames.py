@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pandas as pd
 
+from fedsim.core.columns import Number
 from fedsim.core.files import write_whole
 from fedsim.core.observation import Reconstruction
 from fedsim.core.results import Results
-from fedsim.core.spaces import Number, Space
+from fedsim.core.spaces import Space
 from fedsim.kinds import kind_of
 from fedsim.kinds.base import Sheet
 from fedsim.report import words

@@ -12,9 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from fedsim.config import Experiment
+from fedsim.core.columns import Category, Column
 from fedsim.core.errors import abridge
 from fedsim.core.results import Attempt, DataSummary, Results
-from fedsim.core.spaces import Category, Column, TableSpace
+from fedsim.core.spaces import TableSpace
 from fedsim.report import words
 
 _STYLES = {"leaks": "bold red", "resisted": "bold green", "inconclusive": "bold yellow"}

@@ -6,11 +6,11 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
+from fedsim.core.columns import TOLERANCE
 from fedsim.core.gallery import Pairs
 from fedsim.core.observation import Reconstruction
 from fedsim.core.results import Score
 from fedsim.core.seeds import generator
-from fedsim.core.spaces import TOLERANCE
 from fedsim.data.dataset import Rows, strata
 from fedsim.kinds import Kind
 

@@ -1,0 +1,101 @@
+"""What a job works with: the updates in a run's folder, and the truth behind each."""
+
+import copy
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Literal
+
+import torch
+from pydantic import BaseModel
+
+from fedsim.attacks.evidence import MAX_SAMPLES
+from fedsim.core.files import write_whole
+from fedsim.core.observation import Observation, Reconstruction
+from fedsim.data.dataset import Rows
+from fedsim.experiment.federate import Cohort, Launch, launch_here
+from fedsim.experiment.folder import WORK
+from fedsim.experiment.setup import Setup
+from fedsim.kinds import kind_of
+from fedsim.models.split import Front
+from fedsim.scoring.score import Scored, score
+from fedsim.scoring.significance import MAX_DECOYS
+from fedsim.server.adversary import Capture
+from fedsim.server.archive import Archive, load_observation
+
+
+class Update(BaseModel):
+    """An observation on disk, and the truth about it."""
+
+    name: str
+    view: Literal["received", "released"]
+    round: int
+    repeat: int
+    rows: dict[int, list[int]]
+    """For each client behind it."""
+    looks: dict[int, int] = {}
+    """For each client behind it, the seed of its augmentation."""
+    file: str | None
+    """None for a released step of more samples than any attack searches for."""
+
+    @property
+    def samples(self) -> int:
+        return sum(map(len, self.rows.values()))
+
+
+class Bench:
+    """What a process needs in order to do jobs."""
+
+    def __init__(self, setup: Setup, folder: Path, training_threads: int, launch: Launch = launch_here) -> None:
+        self.setup, self.folder, self.training_threads, self.launch = setup, folder, training_threads, launch
+        self.kind = kind_of(setup.data.space, setup.experiment.scoring)
+        self._template = functools.cache(setup.model)
+        self._archive = functools.cache(self._new_archive)
+
+    def _new_archive(self, cut: str | None) -> Archive:
+        space = self.setup.space
+        return Archive(Front(self._template(), cut) if cut else self._template(), space.shape, space.dtype)
+
+    def store(self, cohort: Cohort, capture: Capture, name: str, repeat: int, *, kept: bool = True) -> list[Update]:
+        """Nothing, if every Poisson batch behind the update was empty."""
+        truth, adversary = cohort.truth(capture), self.setup.experiment.adversary
+        if not truth:
+            return []
+        whose = f"client{cohort.clients[capture.nodes[0]]}" if len(capture.nodes) == 1 else "sum"
+        name = f"{name}-round{capture.round}-{whose if capture.view == 'received' else 'released'}"
+        rows = {client: numbers.tolist() for client, numbers in truth.items()}
+        update = Update(name=name, view=capture.view, round=capture.round, repeat=repeat, rows=rows, file=None)
+        update.looks = cohort.looks(capture)
+        if capture.view == "received" or update.samples <= MAX_SAMPLES:
+            observation = capture.observation
+            if adversary.grant_labels and observation.labels is None:
+                observation = dataclasses.replace(observation, labels=self.truth(update).labels.sort().values)
+            update.file = f"{'observations' if kept and adversary.save_observations else WORK}/{name}.safetensors"
+            self._archive(observation.protocol.cut).save(observation, self.place(update.file))
+        for number, packed in enumerate(capture.guesses, 1):
+            write_whole(self.place(guess_file(update, number)), packed)
+        return [update]
+
+    def observation(self, update: Update) -> Observation:
+        assert update.file
+        seen = load_observation(self.folder / update.file, lambda *_: copy.deepcopy(self._template()))
+        return dataclasses.replace(seen, loss=self.setup.loss)
+
+    def truth(self, update: Update) -> Rows:
+        """What the model really saw."""
+        clients = self.setup.data.clients
+        return Rows.join([clients[c].seen(torch.tensor(rows), update.looks.get(c)) for c, rows in update.rows.items()])
+
+    def score(self, update: Update, guess: Reconstruction) -> Scored:
+        each = max(1, MAX_DECOYS // len(update.rows))
+        decoys = Rows.join([self.setup.data.clients[c].unseen(each, update.looks.get(c)) for c in update.rows])
+        return score(self.kind, guess, self.truth(update), decoys)
+
+    def place(self, name: str) -> Path:
+        (self.folder / name).parent.mkdir(exist_ok=True)
+        return self.folder / name
+
+
+def guess_file(update: Update, number: int) -> str:
+    """Where a deployed server's own result for that attack lies."""
+    return f"{WORK}/{update.name}-attack{number}.guess"
