@@ -1,4 +1,4 @@
-"""Recognises pruning and quantisation from the update alone. Each leaves an entry known only up to an interval."""
+"""Recognises pruning, random masks and quantisation from the update alone. Each leaves entries known to intervals."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from fedsim.core.tensors import Tensors
 
 MAX_LEVELS = 1024
 """Finer quantisation is left to act as the slight noise that it is."""
+DENSE = 0.95
+"""In some layer of every whole gradient, at least this share of the densest block is not zero."""
 _SAMPLE = 200_000
 
 
@@ -30,10 +32,7 @@ class Intervals:
         """Pruning adds to a spectrum much as noise does. The densest block of a layer suffers least."""
         ranks = []
         for layer in layers:
-            matrix = layer.augmented(gradient)
-            for axis in (0, 1):
-                kept = (matrix != 0).sum(1 - axis).argsort(descending=True)
-                matrix = matrix.index_select(axis, kept[: max(16, len(kept) // 4)])
+            matrix = _densest(layer.augmented(gradient), 16)
             if matrix.any():
                 values = decompose(matrix, 128).values
                 falls = values[:-1] / values[1:].clamp(min=1e-7 * values[0])
@@ -51,7 +50,8 @@ def find_intervals(update: Tensors) -> Intervals | None:
         low, high = ({key: pair[side] for key, pair in bounds.items()} for side in (0, 1))
         return Intervals(low, high, False, f"The update is quantised to {levels} levels.")
     if not _has_cliff(largest[0]):
-        return None
+        matrices = [value.flatten(1) for value in largest if value.ndim > 1 and value.count_nonzero() >= 16]
+        return _holes(update) if matrices and all(_density(matrix) < DENSE for matrix in matrices) else None
     # Nothing that was dropped is larger than the least that was kept, whether the top k were taken by layer or overall.
     least = {key: value[value != 0].abs().min().item() for key, value in update.items() if value.any()}
     bound = {key: least.get(key, min(least.values())) for key in update}
@@ -63,6 +63,31 @@ def find_intervals(update: Tensors) -> Intervals | None:
     return Intervals(
         low, high, True, f"The update is pruned ({zeros:.1%} zeros), so dropped entries were only bounded."
     )
+
+
+def _densest(matrix: Tensor, least: int) -> Tensor:
+    """The quarter of the rows, and of the columns, with the fewest zeros."""
+    for axis in (0, 1):
+        kept = (matrix != 0).sum(1 - axis).argsort(descending=True)
+        matrix = matrix.index_select(axis, kept[: max(least, len(kept) // 4)])
+    return matrix
+
+
+def _density(matrix: Tensor) -> float:
+    """In a narrow matrix, luck alone would fill the densest block."""
+    live = matrix[matrix.any(1)][:, matrix.any(0)]
+    return ((_densest(live, 16) if min(live.shape) >= 16 else live) != 0).float().mean().item()
+
+
+def _holes(update: Tensors) -> Intervals:
+    """Entries that were dropped at random may have had any size. A whole row or column of zeros is taken as real."""
+    reach = {}
+    for key, value in update.items():
+        matrix = value.flatten(1) if value.ndim > 1 and min(value.shape[0], value[0].numel()) >= 32 else None
+        live = True if matrix is None else torch.outer(matrix.any(1), matrix.any(0)).view_as(value)
+        reach[key] = 2 * value.float().abs().max() * ((value == 0) & live)
+    low, high = ({key: value.float() + sign * reach[key] for key, value in update.items()} for sign in (-1, 1))
+    return Intervals(low, high, True, "Entries of the update were dropped at random, so only the rest were matched.")
 
 
 def _has_cliff(values: Tensor) -> bool:

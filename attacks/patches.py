@@ -4,9 +4,11 @@ With a row for each patch, the patch embedding has ``G = ΔᵀX``, and the posit
 the sum of Δ over the images. For one image Δ is ``P``, so ``X`` follows by least squares (after Lu et al., 2022).
 For several, a patch lies in the row space of ``G``, and its *indicators* ``x G⁺ Pᵀ`` are 1 at its own position and 0
 elsewhere. The rest is settled by the span of the first wide layer, which sees each patch through a nonlinearity.
+Where ``P`` is not sent, the bias's gradient still gives the indicators' sum, and the span gives the positions.
 """
 
 import math
+from itertools import chain
 
 import torch
 from scipy.optimize import linear_sum_assignment
@@ -46,15 +48,16 @@ def recover_patches(rounds: list[Evidence], recipe: Recipe, deadline: Deadline) 
     assert key
     layer, network = evidence.structure.layers[0], Network(evidence.model, evidence.structure)
     gradient = evidence.gradient[layer.weight].flatten(1).double()
-    places = evidence.gradient[key].reshape(-1, len(gradient))[-layer.rows :].double()  # not those of class tokens
-    if evidence.samples == 1:
+    sent = evidence.gradient.get(key)
+    places = None if sent is None else sent.reshape(-1, len(gradient))[-layer.rows :].double()  # not the class tokens'
+    if evidence.samples == 1 and places is not None:
         ridge = evidence.noise**2 * places.shape[1] + 1e-15 * places.square().sum()
         patches = torch.linalg.solve(places @ places.T + ridge * torch.eye(len(places)).to(places), places @ gradient)
         inputs, plain = _fold(evidence, patches[None].float()), evidence.noise_share < 1e-6 and not evidence.intervals
         evidence.notes.append("Solved for the image from the gradient of the position embedding.")
     else:
         inputs, plain = _Puzzle(evidence, network, key, places).solve(recipe.steps, deadline), True
-        evidence.notes.append("Found the patches in their hull, and their places from the position embedding.")
+        evidence.notes.append("Found the patches in their hull, and then their places.")
     with torch.no_grad():
         found = Candidate(inputs, read_labels(evidence, network.forward(inputs)), settled=True)
     return found if plain else refine(rounds, found, 0.1, recipe, deadline)
@@ -66,13 +69,14 @@ def _position_embedding(evidence: Evidence) -> str | None:
     if not (layer and layer.convolution):
         return None
     width, *window = evidence.gradient[layer.weight].shape
-    if layer.convolution[0] != window[1:] or layer.rows * math.prod(window) != math.prod(
-        evidence.observation.space.shape
-    ):
+    pixels = math.prod(evidence.observation.space.shape)
+    if layer.convolution[0] != window[1:] or layer.rows * math.prod(window) != pixels or not 2 < layer.rows <= width:
         return None
-    sizes = {key: value.numel() // width for key, value in evidence.gradient.items() if value.shape[-1:] == (width,)}
-    fitting = (key for key in evidence.structure.others if 0 <= sizes.get(key, 0) - layer.rows <= 2 < layer.rows)
-    return next(fitting, None) if layer.rows <= width else None
+    for key, value in chain(evidence.model.named_parameters(), evidence.model.named_buffers()):
+        usable = key in evidence.structure.others or (layer.bias and value.ndim == 3)  # then it is fixed or withheld
+        if usable and value.shape[-1:] == (width,) and 0 <= value.numel() // width - layer.rows <= 2:
+            return key
+    return None
 
 
 def _fold(evidence: Evidence, patches: Tensor) -> Tensor:
@@ -92,7 +96,7 @@ def _sum_to_one(shares: Tensor) -> None:
 
 
 class _Puzzle:
-    def __init__(self, evidence: Evidence, network: Network, key: str, places: Tensor) -> None:
+    def __init__(self, evidence: Evidence, network: Network, key: str, places: Tensor | None) -> None:
         self.evidence, self.network = evidence, network
         self.domain, first = Domain(evidence.observation.space, evidence.device), evidence.structure.layers[0]
         gradient, rows = evidence.gradient[first.weight].flatten(1).double(), evidence.samples * first.rows
@@ -104,18 +108,20 @@ class _Puzzle:
         self.span = evidence.spectrum(self.layer).basis[: evidence.samples * self.layer.rows].float()
         left, values, basis = torch.linalg.svd(gradient, full_matrices=False)
         rank = min(rows, int((values > 1e-6 * values[0]).sum()))
-        indicators = places @ left[:, :rank] / values[:rank]
-        self.fixed, self.open = _solutions(indicators, basis[:rank])
-        """A patch at position j is ``fixed[j]`` plus any combination of `open`."""
-        self.indicators = (indicators @ basis[:rank]).float()
+        sums = evidence.gradient[first.bias or ""].double()[None] if places is None else places
+        indicators, count = sums @ left[:, :rank] / values[:rank], first.rows
         self.anywhere = _solutions(indicators.sum(0, keepdim=True), basis[:rank])
-        self.shifts = torch.zeros(evidence.samples, len(places), len(places)).to(self.fixed)
-        self.repeats = rank < rows
+        self.unplaced = rank < rows or places is None
         """Equal patches, as of a blank background, share their indicators. Then positions are unknowns of their own."""
-        if self.repeats:
-            self.fixed, self.open = self.anywhere[0].expand_as(self.fixed), self.anywhere[1]
-            self.indicators, self.shifts = 0 * self.indicators, self.shifts + torch.eye(len(places)).to(self.fixed)
-        self.embeddings = network.tensors[key].detach().reshape(-1, len(gradient))[-len(places) :]
+        if self.unplaced:
+            self.fixed, self.open = self.anywhere[0].expand(count, -1), self.anywhere[1]
+            """A patch at position j is ``fixed[j]`` plus any combination of `open`."""
+            self.indicators = torch.zeros_like(self.fixed)
+        else:
+            self.fixed, self.open = _solutions(indicators, basis[:rank])
+            self.indicators = (indicators @ basis[:rank]).float()
+        self.shifts = self.unplaced * torch.eye(count).to(self.fixed).repeat(evidence.samples, 1, 1)
+        self.embeddings = network.tensors[key].detach().reshape(-1, len(gradient))[-count:]
         self.free = 0.3 * torch.randn(evidence.samples, *self.fixed.shape).to(self.fixed)
         self.head = Head(network, first, self.images())
 
@@ -143,7 +149,7 @@ class _Puzzle:
         """
         minimise(
             self._roaming,
-            [Variable(self.free, LR), *[Variable(self.shifts, LR / 2, _sum_to_one)] * self.repeats],
+            [Variable(self.free, LR), *[Variable(self.shifts, LR / 2, _sum_to_one)] * self.unplaced],
             3 * steps,
             deadline.share(0.8),
         )
@@ -154,7 +160,7 @@ class _Puzzle:
             )
             votes += STAY * torch.block_diag(*votes.new_ones(len(self.free), *[len(self.fixed)] * 2))
             self.free.copy_(patches[linear_sum_assignment(votes.cpu(), maximize=True)[1]].view_as(self.free))
-            self.shifts.copy_(torch.eye(len(self.fixed)) * self.repeats)
+            self.shifts.copy_(torch.eye(len(self.fixed)) * self.unplaced)
         minimise(self._placed, [Variable(self.free, LR / 4)], steps // 2, deadline)
 
     def _open(self) -> Tensor:

@@ -219,6 +219,22 @@ def test_quantisation_is_recognised(quantise, least):
     assert psnr(result.inputs, INPUTS).mean() > least
 
 
+@pytest.mark.parametrize("keep", [0.2, 0.5])
+def test_a_random_mask_is_recognised_and_undone(keep):
+    def mask(update):
+        return make(lambda: {key: value * (torch.rand_like(value) < keep) / keep for key, value in update.items()})
+
+    result = attack("auto", seen(mlp(), change=mask), steps=300)
+    assert "dropped at random" in result.notes[0]
+    assert psnr(result.inputs, INPUTS).mean() > 40
+
+
+@pytest.mark.parametrize(("count", "share"), [(1, 0.1), (4, 0.02), (4, 0.1), (16, 0.02), (16, 0.1), (64, 0.02)])
+def test_sparse_inputs_are_not_taken_for_a_random_mask(count, share):
+    inputs = make(lambda: (torch.rand(count, 3, 12, 12) < share).float())
+    assert examine(observe(mlp(), gradient_of(mlp(), inputs, torch.arange(count) % 10)), CPU).intervals is None
+
+
 def test_natural_zeros_are_not_taken_for_a_defense():
     inputs = (INPUTS > 0).float()
     evidence = examine(observe(mlp(), gradient_of(mlp(), inputs, LABELS)), CPU)

@@ -192,17 +192,12 @@ def test_any_recurrent_layer_is_unrolled(cell):
     assert ((found.inputs - walk).norm() / walk.norm() < 0.05, found.labels.tolist()) == (True, [2])
 
 
-def test_a_vision_transformer_gives_up_a_batch():
-    model = make(
-        lambda: build_model("vit", {"width": 64, "layers": 2, "heads": 2, "patch": 6}, shape=PHOTOS, classes=10)
-    )
-    inputs, labels = photos(2)
-    assert (
-        psnr(
-            attack("auto", observe(model, gradient_of(model, inputs, labels), samples=2), steps=300).inputs, inputs
-        ).min()
-        > 25
-    )
+@pytest.mark.parametrize("withheld", [None, "positions"])
+def test_a_vision_transformer_gives_up_a_batch(withheld):
+    settings, (inputs, labels) = {"width": 64, "layers": 2, "heads": 2, "patch": 6}, photos(2)
+    model = make(lambda: build_model("vit", settings, shape=PHOTOS, classes=10))
+    sent = {key: value for key, value in gradient_of(model, inputs, labels).items() if key != withheld}
+    assert psnr(attack("auto", observe(model, sent, samples=2), steps=300).inputs, inputs).min() > 25
 
 
 GRAPH = GraphSpace(nodes=12, types=("a", "b", "c"))

@@ -95,6 +95,12 @@ def test_a_copy_under_heavy_noise_is_still_a_leak(client):
     assert p_values(IMAGES, faint, [client])["0"] <= ALPHA
 
 
+def test_a_perfect_guess_is_a_leak_however_few_the_decoys(client):
+    rows, few = torch.tensor([3, 5]), client.decoys[:10]
+    perfect = Guess("a", {0: rows}, client.train.inputs[rows])
+    assert p_values(IMAGES, [perfect], [Client("c", client.train, few, few)])["a"] <= ALPHA
+
+
 def attempt(attack="a", server_round=1, recovered=0, exact=0, failure=None):
     result = Score(recovered=recovered, exact=exact, quality=0, most_exposed=0, decoy_quality=0, labels_right=0)
     return Attempt(

@@ -169,6 +169,8 @@ class DataSummary(BaseModel):
     """Training rows of each client."""
     notes: list[str]
     space: Space
+    baseline: float | None = None
+    """The held-out accuracy, or R², of the best constant guess."""
 
 
 class Results(BaseModel):

@@ -45,6 +45,7 @@ def summarise(setup: Setup) -> DataSummary:
         sites={client.name: len(client.train) for client in data.clients},
         notes=data.notes,
         space=data.space,
+        baseline=int(data.test.labels.bincount().max()) / len(data.test) if data.classes else 0.0,
     )
 
 

@@ -10,6 +10,7 @@ from fedsim.core.results import Guarantee, Measure, PolicyResult, Results, Round
 from fedsim.kinds import kind_of
 
 MAX_ROUNDING = 1e-3
+LEARNED = 0.01
 
 
 def percent(share: float | None) -> str:
@@ -97,10 +98,11 @@ def exposure(results: Results) -> list[str]:
     if control.verdict == "leaks":
         partial = "" if control.recovered else ", but the guesses are nearer to the data than chance allows"
         sentences = [f"With no defense: {leaked(control, results)}{partial}."]
+    elif control.recovered:
+        sentences = [f"With no defense: {leaked(control, results)}, which is too few to rule out chance."]
     elif stress:
-        sentences = [
-            f"With no defense, the attacks failed on the real updates, of {stress.smallest_sent:,} samples or more."
-        ]
+        least = f"{stress.smallest_sent:,} sample(s) or more"
+        sentences = [f"With no defense, the attacks failed on the real updates, of {least}."]
     else:
         sentences = [f"With no defense: {control.reason[0].lower()}{control.reason[1:]}"]
     if stress and control.stress:
@@ -109,7 +111,7 @@ def exposure(results: Results) -> list[str]:
             f"smallest one sent: there, {leaked(control.stress, results)}. "
             "Policies are compared there, as a stress test."
         )
-    elif stress:
+    elif stress and stress.tried:
         sentences.append("A stress test with fewer samples did not break it either. That is no proof of safety.")
     return sentences
 
@@ -130,6 +132,8 @@ def advice(results: Results) -> list[str]:
         f"Recommended: “{results.recommended}”, the most accurate policy that {test}.",
         f"{cost}: {percent(policy.accuracy)}, against {percent(control.accuracy)} with no defense.",
     ]
+    if results.data.baseline is not None and control.accuracy <= results.data.baseline + LEARNED:
+        sentences[-1] += " But a constant guess does as well, so train for longer before you weigh that cost."
     view = policy.confirmation or policy.decisive
     if view.interval:
         bound = percent(view.interval[1])

@@ -4,6 +4,9 @@ If a reconstruction says nothing about its batch beyond the labels, then the bat
 with the same client's decoys of the same label. So the test shuffles each client's rows within their
 labels, and asks how often a shuffled batch lies as near to the reconstruction as the true one. It takes the
 maximum over all attacks, rounds and clients in every shuffle, so trying more of them earns no false alarms.
+
+Batches are drawn at random, so the client's other training rows are exchangeable with them too. They make up for a lack
+of decoys, with which even a perfect attack could not be told from luck.
 """
 
 from collections import defaultdict
@@ -21,6 +24,7 @@ from fedsim.kinds import Kind
 ALPHA = 0.01
 SHUFFLES = 1999
 MAX_DECOYS = 2000
+MIN_RIVALS = 300
 
 
 @dataclass(frozen=True)
@@ -40,11 +44,13 @@ def p_values(kind: Kind, guesses: Sequence[Guess], clients: Sequence[Client]) ->
         own = [(guess, total) for guess, total in zip(guesses, totals, strict=True) if index in guess.rows]
         used = torch.cat([guess.rows[index] for guess, _ in own]).unique()
         client, look = clients[index], None
-        pool = Rows.join([client.train[used], client.decoys[:MAX_DECOYS]])
+        others = torch.arange(len(client.train))
+        others = others[~torch.isin(others, used)][: max(0, MIN_RIVALS - len(client.decoys))]
+        pool = Rows.join([client.train[rows := torch.cat([used, others])], client.decoys[:MAX_DECOYS]])
         shuffles = _shuffles(strata(pool.labels), generator(0, "shuffles", index))
         for guess, total in own:
             if look != (look := guess.looks.get(index)):
-                pool = Rows.join([client.seen(used, look), client.unseen(MAX_DECOYS, look)])
+                pool = Rows.join([client.seen(rows, look), client.unseen(MAX_DECOYS, look)])
             batches = shuffles[:, torch.searchsorted(used, guess.rows[index])]
             sums = torch.stack([row[batches].sum(1) for row in _nearness(kind, guess.inputs, pool.inputs)])
             total += sums / sum(map(len, guess.rows.values()))
