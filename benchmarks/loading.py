@@ -13,14 +13,15 @@ import pyarrow.parquet as pq
 from common import table
 
 MEASURE = """
-import json, resource, sys, time
+import json, sys, time
 from pathlib import Path
 from fedsim.config import Experiment
 from fedsim.experiment.run import run_experiment
 from fedsim.experiment.setup import prepare
 
 def peak():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    # getrusage would begin at the parent's peak.
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**20
 
 idle, start = peak(), time.perf_counter()
 setup = prepare(Experiment.model_validate_json(sys.argv[1]), Path())

@@ -2,7 +2,7 @@
 
 python benchmarks/runtimes.py DATA [--only same,bare,ray,scale]
 
-Run it where only loopback is up, as under `unshare --net`.
+It needs Linux. Run it where only loopback is up, as under `unshare --net`.
 """
 
 import copy
@@ -46,7 +46,7 @@ dp_sgd = { epsilon = 4.0 }
 federation = { algorithm = "split" }
 """
 TRAIN = """
-import json, resource, sys, time
+import json, sys, time
 from pathlib import Path
 from fedsim.config import Experiment
 from fedsim.experiment.federate import Cohort
@@ -55,10 +55,11 @@ from fedsim.experiment.setup import prepare
 setup = prepare(Experiment.model_validate_json(sys.argv[1]), Path())
 start = time.perf_counter()
 Cohort(setup, setup.plan("none"), 0).run(setup.model(), lambda capture: None, attacked=[1])
-print(json.dumps([time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20]))
+seconds = time.perf_counter() - start
+print(json.dumps([seconds, int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**20]))
 """
 FLOWER = """
-import fedsim, json, os, ray, sys, torch
+import fedsim, json, os, ray, sys, time, torch
 from pathlib import Path
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -88,8 +89,9 @@ def train(message, context):
 
 @server.main()
 def main(grid, context):
+    start = time.perf_counter()
     done = FedAvg(fraction_evaluate=0, min_train_nodes=10).start(grid, ArrayRecord(model.state_dict()), settings.rounds)
-    print(json.dumps(len(done.train_metrics_clientapp)))
+    print(json.dumps([len(done.train_metrics_clientapp), time.perf_counter() - start]))
 
 backend = {"client_resources": {"num_cpus": 1, "num_gpus": 0}, "init_args": {"include_dashboard": False}}
 run_simulation(server, client, 10, backend_config=backend)
@@ -162,17 +164,25 @@ def bare(data):
 
 def ray(_):
     settings = {"data": {"source": "mnist"}, "model": {"args": {"hidden": [128]}}, "federation": {"rounds": 20}}
-    (rounds, theirs), ((training, _), ours) = script(FLOWER, settings), script(TRAIN, settings)
-    assert rounds == 20
-    row = f"{theirs:.1f} s", f"{ours:.1f} s", f"{theirs / ours:.1f}", f"{training:.1f} s"
-    table(["Flower on Ray", "fedsim", "Times quicker", "Of ours, training"], [row])
+    runs = [(script(FLOWER, settings), script(TRAIN, settings)) for _ in range(3)]
+    assert all(rounds == 20 for ((rounds, _), _), _ in runs)
+    whole = [(theirs, ours) for (_, theirs), (_, ours) in runs]
+    training = [(theirs, ours) for ((_, theirs), _), ((ours, _), _) in runs]
+
+    def row(title, pairs):
+        theirs, ours = map(median, zip(*pairs, strict=True))
+        return title, f"{theirs:.1f} s", f"{ours:.1f} s", f"{theirs / ours:.1f}"
+
+    table(["", "Flower on Ray", "fedsim", "Times quicker"], [row("Start to exit", whole), row("The rounds", training)])
 
 
-def scale(_):
+def scale(data):
+    source = {"source": str(Path(data, "cifar10/train.parquet").resolve()), "size": [16, 16]}
+
     def rows():
-        for clients in (100, 300, 1000):
-            federation = {"clients": clients, "rounds": 3, "algorithm": "fedsgd", "batch_size": 4}
-            (seconds, peak), _ = script(TRAIN, {"data": {"source": "mnist"}, "federation": federation})
+        for clients in (100, 300, 1000, 10_000):
+            federation = {"clients": clients, "rounds": 3, "algorithm": "fedsgd", "batch_size": 3}
+            (seconds, peak), _ = script(TRAIN, {"data": source, "federation": federation})
             yield f"{clients:,}", f"{seconds:.1f} s", f"{1000 * seconds / 3 / clients:.1f} ms", f"{peak:.2f} GiB"
 
     table(["Clients", "Three rounds", "A client's round", "Peak memory"], rows())
