@@ -1,5 +1,6 @@
 """From the spans of a Transformer's gradients to its texts: which token stands where, and then in which text."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -106,8 +107,7 @@ def assemble(
     space, options = reader.space, [tokens.tolist() for tokens in places]
     marks = {*space.start, *space.end}
     lengths = [n for n in range(len(marks) + 1, len(options) + 1) if not space.end or space.end[-1] in options[n - 1]]
-    found, used, failures = dict[Text, float](), Counter[tuple[int, int]](), Counter[int]()
-    exact: list[Text] = []
+    found, failures, exact, line = dict[Text, float](), Counter[int](), list[Text](), EXACT
     while (waiting := [n for n in reversed(lengths) if failures[n] < MAX_FAILURES]) and len(exact) < most:
         length = min(waiting, key=failures.__getitem__)
         inner = [[t for t in own if t not in marks] for own in options[len(space.start) : length - len(space.end)]]
@@ -116,15 +116,14 @@ def assemble(
             failures[length] = MAX_FAILURES
             continue
         noise = [failures[length] * torch.rand(len(own)) + torch.arange(len(own)) / len(own) for own in choices]
-        ranks = (luck + 4 * torch.tensor([used[p, t] for t in choices[p]]) for p, luck in enumerate(noise))
+        used = Counter(key for text in exact for place, token in enumerate(text) for key in ((place, token), token))
+        ranks = (luck + 2 * torch.tensor([used[p, t] + used[t] for t in choices[p]]) for p, luck in enumerate(noise))
         start = tuple(own[int(rank.argmin())] for own, rank in zip(choices, ranks, strict=True))
-        text, found_score = _improve(reader, sites, start, choices, exact)
-        found[text] = found_score
-        if found_score < EXACT and text not in exact:
-            exact.append(text)
-            used.update(enumerate(text))
-        else:
-            failures[length] += 1
+        text, score = _improve(reader, sites, start, choices, exact, line if exact else -math.inf)
+        found[text] = min(score, found.get(text, score))
+        line = min(EXACT, LENIENCY * min(found.values()))  # a long text with one wrong token passes EXACT too
+        failures[length] += text in exact or score >= line
+        exact = [own for own in found if found[own] < line]
     chosen: list[Text] = []
     for text in sorted(found, key=found.__getitem__):
         repeats = max((sum(a == b for a, b in zip(text, other, strict=False)) for other in chosen), default=0)
@@ -134,7 +133,7 @@ def assemble(
 
 
 def _improve(
-    reader: Reader, sites: Sequence[Site], text: Text, choices: Sequence[Sequence[int]], known: Sequence[Text]
+    reader: Reader, sites: Sequence[Site], text: Text, choices: list[list[int]], known: Sequence[Text], enough: float
 ) -> tuple[Text, float]:
     """Tries every change of one token and every swap of two, and takes as many of the good ones together as helps."""
 
@@ -153,7 +152,7 @@ def _improve(
         moves = [{place: token} for place, own in enumerate(choices) for token in own if token != text[place]]
         swaps = ({a: text[b], b: text[a]} for a, b in combinations(range(len(text)), 2) if text[a] != text[b])
         moves += [swap for swap in swaps if all(token in choices[place] for place, token in swap.items())]
-        if best < EXACT or not moves or len(moves) > 4 * CHUNK:
+        if best < enough or not moves or len(moves) > 4 * CHUNK:
             break
         single = scores([changed([move]) for move in moves])
         good = [moves[index] for index in single.argsort()[: min(int((single < best).sum()), 3 * len(text))]]

@@ -147,6 +147,14 @@ def test_text_behind_torchs_own_encoder(name, snr, least):
     assert kind_of(TEXT).rouge(attack(name, seen, steps=100).inputs, texts, 1).amax(0).min() >= least
 
 
+def test_near_copies_of_a_long_text_do_not_crowd_out_the_others():
+    space = TextSpace(shape=(36,), tokens=TEXT.tokens[:25], pad=0)
+    model = make(lambda: build_model("transformer", {}, shape=space, classes=2))
+    texts = make(lambda: space.random(3)) * (torch.arange(36) < torch.tensor([[36], [5], [4]]))
+    found = attack("auto", observe(model, gradient_of(model, texts, torch.tensor([0, 1, 0])), space, samples=3))
+    assert sorted(found.inputs.tolist()) == sorted(texts.tolist())
+
+
 def test_rouge_by_hand():
     guess, truth = TEXT.frame([[1, 2, 2, 3]]), TEXT.frame([[1, 2, 3, 4, 5, 6]])
     assert [kind_of(TEXT).rouge(guess, truth, n).item() for n in (1, 2)] == pytest.approx([60, 50])
