@@ -39,6 +39,8 @@ SEARCHES = 4
 """Side by side, in each generation."""
 STEPS = 300
 """Of a generation, at most."""
+QUICK = 1.2e7
+"""Multiplications in a forward pass of all searches, up to which a generation takes a few seconds."""
 WARM = 0.2
 """The progress from which a later generation starts."""
 WARM_LR = 0.6
@@ -90,7 +92,7 @@ class _Search:
     def run(self, steps: int, deadline: Deadline) -> Candidate:
         """Each generation starts from the best result so far."""
         rows, labels = self.domain.start(SEARCHES * self.samples, 0.1), self._first_labels()
-        generations, best = range(max(1, round(3 * steps / STEPS))), None
+        generations, best = range(self._generations(steps)), None
         voters: list[tuple[float, Tensor]] = []
         for generation, share in deadline.among(generations):
             misfits = self._descend(rows, labels, min(steps, STEPS), share, warm=generation > 0)
@@ -115,6 +117,12 @@ class _Search:
             names = read_labels(self.evidence, self.rounds[0][0].forward(pooled), best[2])
         sure = self._agreement(aligned, pooled) * (1 - min(max(best[0], 0.0), 1.0))
         return Candidate(pooled, names, best[0], settled=True, confidence=sure.cpu())
+
+    def _generations(self, steps: int) -> int:
+        """Fewer where each is slow, since the first three find nearly all, and deep in noise the first alone."""
+        usual, work = 3 * steps / STEPS, SEARCHES * self.samples * self.evidence.structure.cost * len(self.rounds)
+        least = min(usual, 1 if self.evidence.noise_share > 0.9 else 3)
+        return max(1, round(max(least, usual / max(1, work / QUICK))))
 
     def _first_labels(self) -> SoftLabels | FreeDeltas:
         """Half the searches start from the counts, and half with every label in doubt."""

@@ -60,6 +60,6 @@ class Whitened:
             rows = seen.inputs[layer.weight]
             rows = (F.pad(rows, (0, 1), value=1.0) if layer.bias else rows).reshape(restarts, -1, len(inputs))
             deltas = slope.reshape(restarts, -1, len(outputs))
-            guess = (deltas @ outputs).mT @ (rows @ inputs)
-            misfits.append(1 - F.cosine_similarity(guess.flatten(1), target.flatten(-2), dim=-1, eps=1e-30))
+            guess = ((deltas @ outputs).mT @ (rows @ inputs)).flatten(1)
+            misfits.append(1 - guess @ target.flatten() / guess.norm(dim=1).clamp(min=1e-30))
         return torch.stack(misfits).mean(0)

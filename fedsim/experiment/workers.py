@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import as_completed
 from pathlib import Path
@@ -40,6 +41,8 @@ class Workers:
                     f"The experiment cannot be sent to other processes ({blame(error)}). Use one job."
                 ) from error
         given = imported_files(), message.getvalue(), os.getpid()
+        # loky replaces a worker whose memory has grown, between two tasks. Nothing is lost by that.
+        warnings.filterwarnings("ignore", "A worker stopped while some jobs")
         self._executor = ProcessPoolExecutor(count, initializer=_start, initargs=given)
 
     def run(self, tasks: Sequence[Callable[[Any], None]]) -> Iterator[None]:
