@@ -12,6 +12,7 @@ from fedsim.core.losses import apply_loss
 from fedsim.core.seeds import seeded, threads
 from fedsim.defenses import defend
 from fedsim.experiment.setup import Setup
+from fedsim.kinds import kind_of
 from fedsim.scoring.intervals import updates_needed
 from fedsim.server.app import MAX_EVALUATIONS
 
@@ -58,9 +59,10 @@ def estimate_seconds(setup: Setup, workers: int, runtime: str) -> float:
     if experiment.goal and (limit := experiment.goal.max_recovered) and limit < 1:
         updates += updates_needed([], limit, adversary.max_updates) or 0
     a_step = STEP_SECONDS + PASSES_A_STEP * step * math.sqrt(min(samples, USUALLY_BROKEN) / len(rows))
+    effort = kind_of(setup.space).effort
     attacks = sum(
         getattr(attack, "seconds", None)
-        or (getattr(attack, "steps", None) or min(ATTACK_STEPS, 2 * NOMINAL_SECONDS / a_step)) * a_step
+        or (getattr(attack, "steps", None) or min(ATTACK_STEPS, 2 * NOMINAL_SECONDS / a_step)) * a_step * effort
         for attack in setup.attacks.values()
     )
     return START_SECONDS + (sum(trials) + updates * attacks) / workers

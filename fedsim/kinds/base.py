@@ -39,6 +39,8 @@ class Kind(ABC):
     blends: ClassVar[bool] = True
     """Whether the mean of several samples is itself something like a sample."""
     smaller_is_nearer: ClassVar[bool] = False
+    effort: ClassVar[float] = 1.0
+    """Roughly how long its attack takes, beside gradient matching with as many steps."""
 
     @property
     @abstractmethod

@@ -24,6 +24,7 @@ _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#
 class Graphs(Kind):
     space: GraphSpace
     noun = "graphs"
+    effort = 3.0
     caption = "Each original is above the server's reconstruction. Colours are node types, and wrong edges are pale."
     blends = False
 

@@ -13,6 +13,7 @@ _WIDTH, _BAND = 360, 60
 
 class Sequences(Arrays):
     noun = "sequences"
+    effort = 3.0
     caption = f"Originals are grey, and the server's reconstructions red. The first {MAX_CURVES} channels are drawn."
 
     def draw(self, inputs: Tensor, like: Tensor | None = None) -> list[Image.Image]:

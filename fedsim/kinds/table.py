@@ -15,6 +15,7 @@ from fedsim.kinds.base import Kind, Marked, Sheet
 class Tables(Kind):
     space: TableSpace
     noun = "records"
+    effort = 3.0
     layout = "rows"
     caption = "Marked cells are those that the server got right. A small figure is its own confidence, if below 100%."
 

@@ -16,6 +16,7 @@ from fedsim.kinds.base import Kind, Marked, Sheet, overlap
 class Texts(Kind):
     space: TextSpace
     noun = "texts"
+    effort = 3.0
     layout = "words"
     caption = "Marked words are those that the server got right."
     blends = False
