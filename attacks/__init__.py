@@ -6,17 +6,19 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
 from fedsim.attacks.affine import Affine, Linear
 from fedsim.attacks.analytic import Analytic
 from fedsim.attacks.auto import Auto
 from fedsim.attacks.exact import Exact
 from fedsim.attacks.matching import L2, Cosine, Hybrid
+from fedsim.core.columns import Category
 from fedsim.core.errors import AttackError, InputError, blame
 from fedsim.core.observation import Observation, Reconstruction
 from fedsim.core.plugins import create
 from fedsim.core.seeds import seeded
-from fedsim.core.spaces import TextSpace
+from fedsim.core.spaces import Space, TextSpace
 
 BUILTINS: dict[str, Callable[..., Any]] = {
     "auto": Auto,
@@ -68,6 +70,16 @@ def run_attack(attack: Attack, observation: Observation) -> Reconstruction:
         )
     if not inputs.isfinite().all():
         raise AttackError("the attack diverged: its result holds NaN or infinity")
+    if result.templates is not None:
+        result = dataclasses.replace(result, templates=_checked(result.templates, observation.space))
     certified = None if result.certified is None else torch.as_tensor(result.certified).cpu()
     inputs = observation.space.snap(inputs) if isinstance(observation.space, TextSpace) else inputs
     return dataclasses.replace(result, inputs=inputs.contiguous(), labels=labels, certified=certified)
+
+
+def _checked(templates: Tensor, space: Space) -> Tensor:
+    classes = space.target.width if isinstance(space.target, Category) else 2
+    shape = (classes, len(space.tokens)) if isinstance(space, TextSpace) else (classes, *space.shape)
+    if not torch.is_tensor(templates) or templates.shape != shape or not templates.isfinite().all():
+        raise AttackError(f"the attack's templates are not a finite tensor of shape {shape}")
+    return templates.detach().cpu()

@@ -33,6 +33,8 @@ Under Adam there is no midpoint to match, so twice as many are.
 class Auto(BuiltinAttack):
     """Runs whichever attacks apply, and keeps the result that explains the update best."""
 
+    makes_templates = True
+
     def search(self, rounds: list[Evidence], deadline: Deadline) -> Candidate:
         evidence, recipe = rounds[0], Recipe(steps=self.budget(rounds))
         recipe = dataclasses.replace(recipe, samples=OVERFULL_SAMPLES) if evidence.overfull else recipe

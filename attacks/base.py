@@ -16,6 +16,7 @@ from fedsim.attacks.evidence import Evidence
 from fedsim.attacks.examination import examine
 from fedsim.attacks.search import Deadline
 from fedsim.attacks.sizing import raise_count
+from fedsim.attacks.templates import explained, find_templates
 from fedsim.attacks.text import is_text, recover_texts
 from fedsim.core.observation import Observation, Reconstruction
 from fedsim.core.plugins import SETTINGS
@@ -48,6 +49,7 @@ def _without_denormals() -> Iterator[None]:
 @dataclass(frozen=True, kw_only=True, config=SETTINGS)
 class BuiltinAttack(ABC):
     uses_spans: ClassVar[bool] = True
+    makes_templates: ClassVar[bool] = False
     steps: PositiveInt | None = None
     """Of gradient matching. The default follows from the size of the model and of the batch."""
     seconds: PositiveFloat | None = None
@@ -59,18 +61,22 @@ class BuiltinAttack(ABC):
         device = torch.device(
             ("cuda" if torch.cuda.is_available() else "cpu") if self.device == "auto" else self.device
         )
+        templates = None
         with _without_denormals():
             if observation.protocol.sends == "activations":  # no gradient to examine
                 found, *notes = invert_activations(observation, self.steps, device, deadline)
             else:
                 rounds = [examine(seen, device) for seen in (observation, *observation.earlier)]
                 found, notes = self._search(rounds, deadline), rounds[0].notes
+                if self.makes_templates and not explained(found):
+                    templates = find_templates(rounds)
         inputs = found.inputs.cpu()
         return Reconstruction(
             inputs=inputs if found.settled else observation.space.snap(inputs),
             labels=found.labels,
             certified=found.certified,
             confidence=found.confidence,
+            templates=templates,
             residual=found.misfit,
             notes=tuple(dict.fromkeys(notes)),
         )

@@ -71,6 +71,10 @@ def intercept(model: nn.Module, inputs: Tensor, handle: Callable[[Call], Any]) -
     return outputs
 
 
+def without_dropout(call: Call) -> Any:
+    return call.input if call.name in DROPOUTS else call()
+
+
 class _Interceptor(TorchFunctionMode):
     """Also turns ``x @ weight.T + bias`` into one call of `linear`, which is what attacks look for.
 

@@ -1,14 +1,12 @@
 """Gradient matching for text (Deng et al., 2021): embeddings move freely, and are then rounded to tokens."""
 
-from typing import Any
-
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fedsim.attacks.calls import DROPOUTS, Call, intercept
+from fedsim.attacks.calls import Call, intercept, without_dropout
 from fedsim.attacks.engine import Candidate
 from fedsim.attacks.evidence import Evidence
 from fedsim.attacks.labels import FreeDeltas, read_labels
@@ -40,7 +38,7 @@ def match_embeddings(reader: Reader, tokens: Tensor, length: int, steps: int, de
     aims, steps_taken = free.detach().clone(), iter(range(steps))
 
     def handle(call: Call) -> object:
-        result = _without_dropout(call)
+        result = without_dropout(call)
         if call.name == "embedding" and any(argument is table for argument in call.args):
             return result.detach().slice_scatter(free * unit, 1, inner.start, inner.stop)
         return result
@@ -65,7 +63,7 @@ def match_embeddings(reader: Reader, tokens: Tensor, length: int, steps: int, de
 def explain(evidence: Evidence, inputs: Tensor) -> Candidate:
     """With the labels that the last layer's gradient implies, and the misfit that is then left."""
     seen, keys = Pass(), [key for key, value in evidence.gradient.items() if value.ndim > 1]
-    seen.outputs = intercept(evidence.model, inputs.to(evidence.device), _without_dropout)
+    seen.outputs = intercept(evidence.model, inputs.to(evidence.device), without_dropout)
     last = evidence.model.get_parameter(keys[-1])
     slopes = torch.stack([torch.autograd.grad(x, last, retain_graph=True)[0].flatten() for x in seen.outputs.flatten()])
     gram, wanted = slopes.double() @ slopes.double().T, slopes.double() @ evidence.gradient[keys[-1]].double().flatten()
@@ -86,10 +84,6 @@ def _misfit(evidence: Evidence, keys: list[str], outputs: Tensor, deltas: Tensor
         terms.append(torch.stack([guess @ target, guess @ guess, target @ target]) / (target.norm() + 1e-30))
     inner, own, theirs = torch.stack(terms).sum(0)
     return torch.rsub(inner / (own * theirs + 1e-36).sqrt(), 1)
-
-
-def _without_dropout(call: Call) -> Any:
-    return call.input if call.name in DROPOUTS else call()
 
 
 def _likeness(vectors: Tensor, words: Tensor) -> Tensor:

@@ -30,7 +30,8 @@ def alarms(folder, data, trials, seed):
             seen, update=noise, protocol=seen.protocol.model_copy(update={"samples": BATCH})
         )
         made.attacked(steps=20)
-        guesses.append(Guess("auto", {0: torch.arange(BATCH) + BATCH * number}, made.guess.inputs))
+        batch = {0: torch.arange(BATCH) + BATCH * number}
+        guesses.append(Guess("auto", batch, made.guess.inputs, templates=made.guess.templates))
     count, random, kind = 0, generator(seed, "trials"), kind_of(made.space)
     for _ in range(trials):
         drawn = rows[torch.randperm(len(rows), generator=random)[:ROWS]]

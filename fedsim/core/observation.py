@@ -73,3 +73,5 @@ class Reconstruction:
     """What the attack chose, and why."""
     confidence: Tensor | None = None
     """For a table, samples × columns: how sure the attacker is of each cell, from 0 to 1."""
+    templates: Tensor | None = None
+    """For each class, the direction in which its samples differ from usual ones. For text, an entry for each token."""

@@ -44,16 +44,12 @@ def probe_all(pool: Pool, stage: str, probes: Mapping[Key, Sequence[Probe]]) -> 
 
 def judge(bench: Bench, outcomes: Sequence[Outcome], control: Collection[str] | None = None) -> Findings:
     """`control` has the attacks that broke the control. Without it, these outcomes are the control's."""
-    guesses = [
-        Guess(
-            outcome.attempt.attack,
-            {client: torch.tensor(rows) for client, rows in outcome.update.rows.items()},
-            load_reconstruction(bench.folder / outcome.attempt.reconstruction).inputs,
-            outcome.update.looks,
-        )
-        for outcome in outcomes
-        if outcome.attempt.reconstruction
-    ]
+    guesses = []
+    for outcome in outcomes:
+        if file := outcome.attempt.reconstruction:
+            found, update = load_reconstruction(bench.folder / file), outcome.update
+            rows = {client: torch.tensor(numbers) for client, numbers in update.rows.items()}
+            guesses.append(Guess(outcome.attempt.attack, rows, found.inputs, update.looks, found.templates))
     chances, attempts = p_values(bench.kind, guesses, bench.setup.data.clients), [o.attempt for o in outcomes]
     worst = find_worst(attempts, {place: o.closeness for place, o in enumerate(outcomes) if o.closeness is not None})
     verdict, reason = decide(attempts, worst, chances, broke(chances) if control is None else control)

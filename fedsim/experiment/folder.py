@@ -24,7 +24,7 @@ REPORT = "report.html"
 REDACTED = "report-redacted.html"
 WORK = "unfinished"
 SCHEMA = "schema.json"
-_ARRAYS = ("inputs", "labels", "certified", "confidence")
+_ARRAYS = ("inputs", "labels", "certified", "confidence", "templates")
 
 
 def check_free(out: Path | None) -> None:

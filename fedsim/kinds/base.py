@@ -58,6 +58,11 @@ class Kind(ABC):
     def readable(self, guesses: Tensor, samples: Tensor) -> Tensor:
         """For each pair, whether the guess is good enough to read."""
 
+    def along(self, templates: Tensor, samples: Tensor) -> Tensor:
+        """Flat templates × samples: how far each sample leans that way."""
+        rows = samples.flatten(1).double()
+        return templates @ torch.nn.functional.normalize(rows - rows.mean(0)).T
+
     def align(self, guesses: Tensor, samples: Tensor) -> Tensor:
         """Where the order of a sample's parts means nothing: each guess in the order of its sample."""
         return guesses

@@ -34,6 +34,11 @@ class Texts(Kind):
     def readable(self, guesses: Tensor, samples: Tensor) -> Tensor:
         return self.quality(guesses, samples) >= self.thresholds.rouge - 1e-9
 
+    def along(self, templates: Tensor, samples: Tensor) -> Tensor:
+        words = torch.tensor([bool(token) for token in self.space.tokens])
+        centred = (templates - templates[:, words].mean(1, keepdim=True)) * words
+        return centred[:, samples].sum(2) / words[samples].sum(1).clamp(min=1).sqrt()
+
     def exact(self, guesses: Tensor, samples: Tensor) -> Tensor:
         return torch.tensor([a == b for a, b in zip(*map(self.space.decode, (guesses, samples)), strict=True)])
 

@@ -35,11 +35,12 @@ class Guess:
     inputs: Tensor
     looks: Mapping[int, int] = field(default_factory=dict)
     """The seed of each client's augmentation."""
+    templates: Tensor | None = None
 
 
 def p_values(kind: Kind, guesses: Sequence[Guess], clients: Sequence[Client]) -> Mapping[str, float]:
     """For each attack, the chance that luck alone lets some attack do as well as it did."""
-    totals = torch.zeros(len(guesses), 2, SHUFFLES + 1, dtype=torch.float64)
+    totals = torch.zeros(len(guesses), 3, SHUFFLES + 1, dtype=torch.float64)
     for index in sorted({client for guess in guesses for client in guess.rows}):
         own = [(guess, total) for guess, total in zip(guesses, totals, strict=True) if index in guess.rows]
         used = torch.cat([guess.rows[index] for guess, _ in own]).unique()
@@ -52,7 +53,7 @@ def p_values(kind: Kind, guesses: Sequence[Guess], clients: Sequence[Client]) ->
             if look != (look := guess.looks.get(index)):
                 pool = Rows.join([client.seen(rows, look), client.unseen(MAX_DECOYS, look)])
             batches = shuffles[:, torch.searchsorted(used, guess.rows[index])]
-            sums = torch.stack([row[batches].sum(1) for row in _nearness(kind, guess.inputs, pool.inputs)])
+            sums = torch.stack([row[batches].sum(1) for row in _nearness(kind, guess, pool)])
             total += sums / sum(map(len, guess.rows.values()))
     scores: dict[str, list[Tensor]] = defaultdict(list)
     for guess, total in zip(guesses, totals, strict=True):
@@ -67,11 +68,18 @@ def p_values(kind: Kind, guesses: Sequence[Guess], clients: Sequence[Client]) ->
     return {attack: (by_luck >= own[0] - 1e-9).double().mean().item() for attack, own in best.items()}
 
 
-def _nearness(kind: Kind, guesses: Tensor, pool: Tensor) -> Tensor:
-    """Each row's nearness to the nearest guess, two ways. Correlation sees a noisy copy that distance misses."""
-    rows, guessed = pool.flatten(1).double(), guesses.flatten(1).double()
+def _nearness(kind: Kind, guess: Guess, pool: Rows) -> Tensor:
+    """Each row's nearness to the nearest guess, by distance and by correlation, and to the template of its class.
+
+    Correlation sees a noisy copy that distance misses, and a template a trace too faint for either.
+    """
+    rows, guessed = pool.inputs.flatten(1).double(), guess.inputs.flatten(1).double()
     correlation = normalize(guessed - guessed.mean(0) * (len(guessed) > 1)) @ normalize(rows - rows.mean(0)).T
-    return torch.stack([kind.closeness(guesses, pool).amax(0), correlation.amax(0)])
+    along = torch.zeros(len(pool)).double()
+    if guess.templates is not None:
+        classes = (pool.labels > 0).long() if pool.labels.is_floating_point() else pool.labels
+        along = kind.along(normalize(guess.templates.flatten(1).double()), pool.inputs).gather(0, classes[None])[0]
+    return torch.stack([kind.closeness(guess.inputs, pool.inputs).amax(0), correlation.amax(0), along])
 
 
 def _shuffles(labels: Tensor, random: torch.Generator) -> Tensor:
