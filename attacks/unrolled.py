@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedsim.attacks.adam import EPSILON
-from fedsim.attacks.calls import DROPOUTS, Call, intercept
+from fedsim.attacks.calls import Call, intercept, without_dropout
 from fedsim.attacks.layers import normalise_batch
 from fedsim.core.errors import AttackError
 from fedsim.core.observation import Observation
@@ -29,7 +29,7 @@ class _Stateless(nn.Module):
         def handle(call: Call) -> object:
             if call.name == "batch_norm" and call.arguments()["training"]:
                 return normalise_batch(call)
-            return call.input if call.name in DROPOUTS else call()
+            return without_dropout(call)
 
         return intercept(self.model, inputs.clone(), handle)
 

@@ -10,7 +10,10 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 PLOTS = {"beyond_images": "split.png", "capacity": "capacity.png", "findings": "findings.png"}
-WITH_DATA = ("exact", "wall", "defenses", "against_peer", "targets", "runtimes", "loading", "false_alarms", *PLOTS)
+WITH_DATA = (
+    *("exact", "wall", "defenses", "against_peer", "targets", "runtimes", "loading", "faint", "false_alarms"),
+    *PLOTS,
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

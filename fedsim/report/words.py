@@ -11,6 +11,7 @@ from fedsim.kinds import kind_of
 
 MAX_ROUNDING = 1e-3
 LEARNED = 0.01
+USEFUL_EPSILON = 50
 
 
 def percent(share: float | None) -> str:
@@ -68,7 +69,7 @@ def size(count: int | None) -> str:
 def guarantee(given: Guarantee) -> str:
     whom = "the server" if given.against == "server" else "those who see only the released models"
     claim = f"{given.mechanism}: ε = {epsilon(given.epsilon)} at δ = {given.delta:g} for each {given.unit}"
-    weak = ["An ε this large promises next to nothing."] if given.epsilon > 50 else []
+    weak = ["An ε this large promises next to nothing."] if given.epsilon > USEFUL_EPSILON else []
     return " ".join([f"{claim}, against {whom}, where {given.relation}.", *given.conditions, *weak])
 
 
@@ -122,7 +123,8 @@ def advice(results: Results) -> list[str]:
     if not results.recommended:
         if goal:
             return ["No policy meets the goal."]
-        return ["No policy can be recommended: none was shown to resist."] if len(results.policies) > 1 else []
+        none = ["No policy can be recommended: none was shown to resist."] if len(results.policies) > 1 else []
+        return [*none, *_passed_over(results)]
     policy = results.policies[results.recommended]
     points = 100 * (control.accuracy - policy.accuracy)
     measure = "accuracy" if results.data.classes else "R²"
@@ -146,7 +148,26 @@ def advice(results: Results) -> list[str]:
         detected = percent(found.true_positive_rate)
         sentences.append(f"It does not hide who took part: the server detected {detected} of the planted records.")
     held = [given for given in policy.guarantees if given.epsilon == policy.epsilon]
-    return [*sentences, guarantee(held[0]) if held else "That is evidence, not a guarantee: the policy has no ε."]
+    sentences.append(guarantee(held[0]) if held else "That is evidence, not a guarantee: the policy has no ε.")
+    return sentences if goal else [*sentences, *_passed_over(results)]
+
+
+def _passed_over(results: Results) -> list[str]:
+    """With no goal even a faint trace rules a policy out, though its ε may allow for that."""
+    least = results.policies[results.recommended].accuracy if results.recommended else -1.0
+    partial = {
+        name: policy
+        for name, policy in results.policies.items()
+        if policy.epsilon and policy.epsilon <= USEFUL_EPSILON and policy.accuracy > least
+        if "leaks" in (policy.verdict, policy.decisive.verdict) and not (policy.recovered or policy.decisive.recovered)
+    }
+    if not partial:
+        return []
+    name = max(partial, key=lambda name: partial[name].accuracy)
+    return [
+        f"“{name}” reaches {percent(partial[name].accuracy)} and gave up no sample, but leaks in part, as its ε of "
+        f"{epsilon(partial[name].epsilon)} allows. To accept that, set max_recovered or max_epsilon in [goal]."
+    ]
 
 
 def attendance(policy: PolicyResult) -> list[tuple[str, Round]]:
