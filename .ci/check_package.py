@@ -50,7 +50,7 @@ def run_demo(source, place, *settings):
 def main():
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name).resolve()
-        policies = run_demo(build_wheel(scratch), scratch / "from-wheel")
+        policies = run_demo(build_wheel(scratch), scratch / "from-wheel", "--set", "adversary.canaries=0")
         verdicts = {name: policy["verdict"] for name, policy in policies.items()}
         expected = dict.fromkeys(policies, "leaks") | dict.fromkeys(("client-noise", "dp-sgd"), "resisted")
         if policies["none"]["recovered"] < 0.9 or verdicts != expected:

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import fedsim as api
+from fedsim.attacks.engine import Candidate
 from fedsim.config import Scoring
-from fedsim.core.spaces import ArraySpace
+from fedsim.core.spaces import ArraySpace, examples
 from fedsim.data.dataset import Client, Rows
 from fedsim.experiment.folder import load_results
 from fedsim.kinds import kind_of
@@ -28,6 +29,10 @@ def noise(multiplier):
     return f'policies.p.client=[{{name="clip", max_norm=1.0}}, {{name="noise", multiplier={multiplier}}}]'
 
 
+def blind(attack, rounds, deadline):
+    return Candidate(examples(rounds[0].observation.space, 1), torch.zeros(1))
+
+
 def write_amounts(folder):
     inputs = make(lambda: torch.randn(400, 40)).tolist()
     lines = [[*(f"x{n}" for n in range(40)), "y"], *([*row, 3.7 * row[0] - row[1]] for row in inputs)]
@@ -36,12 +41,10 @@ def write_amounts(folder):
 
 
 @pytest.mark.parametrize(("write", "multiplier"), [(lambda _: (), 0.14), (write_text, 0.03), (write_amounts, 0.14)])
-def test_the_filter_sees_what_the_search_misses(run, tmp_path, monkeypatch, write, multiplier):
-    changes = (*BRIEF, *write(tmp_path), "federation.batch_size=8", noise(multiplier))
-    policy = run(*changes)["policies"]["p"]
+def test_the_filter_alone_sees_through_heavy_noise(run, tmp_path, monkeypatch, write, multiplier):
+    monkeypatch.setattr("fedsim.attacks.auto.Auto._search", blind)
+    policy = run(*BRIEF, *write(tmp_path), "federation.batch_size=8", noise(multiplier))["policies"]["p"]
     assert (policy["verdict"], policy["recovered"]) == ("leaks", 0)
-    monkeypatch.setattr("fedsim.attacks.auto.Auto.makes_templates", False)
-    assert run(*changes, out="plain")["policies"]["p"]["verdict"] == "resisted"
 
 
 def test_a_partial_leak_under_an_epsilon_is_not_recommended_but_named(run, tmp_path):

@@ -47,7 +47,7 @@ def start(method, grid, model, rounds=1):
 
 def test_the_example_app_gives_its_clients_digits_away(app, fedsim, tmp_path):
     config = CONFIG | {"observations": str(tmp_path / "seen"), "num-server-rounds": 1}
-    with seeded(1):
+    with seeded(1), seeded_libraries(1):
         app("server_app").app(grid_of(app("client_app").app), Context(1, 1, {}, RecordDict(), config))
     outcome = fedsim("attack", "--observation", tmp_path / "seen", "--out", tmp_path / "out", "--set", "steps=300")
     assert outcome.status == 0, outcome.err
