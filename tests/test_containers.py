@@ -32,7 +32,7 @@ class Service:
     def __init__(self, name, machine, volumes, variables, server_port):
         self.spec, self.machine, self.volumes = SERVICES[name], machine, volumes
         self.env = {key: interpolate(value, variables) for key, value in self.spec.get("environment", {}).items()}
-        self.env |= {"TMPDIR": str(machine.folder)}
+        self.env |= {"TMPDIR": str(machine.folder), "LOKY_MAX_CPU_COUNT": "1"}  # they all share this machine
         self.ports = dict(zip(("9094", "8080"), map(str, free_ports(2)), strict=True)) | {"8000": str(server_port)}
 
     def argv(self, command):

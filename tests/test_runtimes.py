@@ -76,7 +76,8 @@ def demanding(experiment, setup, tmp_path):
     text = experiment.read_text().replace(
         "args = { hidden = [64] }", 'name = "own.py:build"\nweights = "start.safetensors"'
     )
-    experiment.write_text(text.replace("steps = 40", "steps = 10") + "stress_test = false\n" + POLICIES)
+    text = text.replace('{ name = "auto", steps = 40 }', '"analytic", { name = "cosine", steps = 10 }')
+    experiment.write_text(text + "stress_test = false\n" + POLICIES)
     return experiment
 
 
