@@ -113,6 +113,7 @@ def test_entropy_changes_the_noise_and_still_scores_the_right_rows(run):
 
 def test_a_killed_parallel_run_resumes_to_the_result_of_a_serial_one(run, experiment, tmp_path, monkeypatch):
     changes = (LOUD, "policies.dp.dp_sgd={sigma=2}", "adversary.canaries=20", "adversary.targets=3")
+    changes += ('adversary.attacks=["analytic", {name="cosine", steps=20}]',)
     flags = [part for change in changes for part in ("--set", change)]
     command = [sys.executable, "-m", "fedsim", "run", experiment, "--out", tmp_path / "out", "--jobs", "2", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
