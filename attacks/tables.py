@@ -10,6 +10,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
+from fedsim.attacks.bounded import Bounded
 from fedsim.attacks.engine import Candidate, Recipe
 from fedsim.attacks.evidence import Evidence
 from fedsim.attacks.labels import FreeDeltas, SoftLabels, count_labels, is_classifier, output_layer, read_labels
@@ -25,6 +26,8 @@ from fedsim.core.errors import AttackError
 from fedsim.core.spaces import ArraySpace, TableSpace
 
 MAX_INPUTS = 1500
+MAX_LOSSY_ENTRIES = 2**21
+"""Of a pruned or quantised update. Each step forms its whole gradient for every search."""
 LR = 0.3
 LABEL_LR = 0.2
 POWERS = (0.35, 0.5)
@@ -46,23 +49,32 @@ WARM = 0.2
 WARM_LR = 0.6
 RESEED = (0.0, 0.4)
 """The share of the rows that its first and its last search start afresh."""
+JUDGE_STEPS = 80
 FOUND = 2e-3
 """With a smaller misfit, further generations have nothing to add."""
 
 
 def is_table(evidence: Evidence) -> bool:
-    """Whitening needs the gradient's true spectrum, which pruning destroys. The hull's completion serves better."""
+    return _is_flat(evidence) and not evidence.intervals
+
+
+def is_lossy_table(evidence: Evidence) -> bool:
+    """Pruned or quantised."""
+    lossy = evidence.intervals and not evidence.observation.protocol.adaptive
+    return bool(lossy) and _is_flat(evidence) and evidence.entries <= MAX_LOSSY_ENTRIES
+
+
+def _is_flat(evidence: Evidence) -> bool:
     layers, space = evidence.structure.layers, evidence.observation.space
     flat = isinstance(space, TableSpace | ArraySpace) and len(space.shape) == 1 and space.shape[0] <= MAX_INPUTS
     plain = bool(layers) and all(layer.convolution is None and layer.rows == 1 for layer in layers)
-    spoilt = evidence.intervals or evidence.scrambled or evidence.overfull or evidence.structure.batch_statistics
+    spoilt = evidence.scrambled or evidence.overfull or evidence.structure.batch_statistics
     return flat and plain and not spoilt
 
 
 def recover_rows(rounds: list[Evidence], recipe: Recipe, deadline: Deadline) -> Candidate:
     evidence = rounds[0]
-    space = evidence.observation.space
-    space = space if isinstance(space, TableSpace) else infer_schema(evidence)
+    space = _schema(evidence)
     found = find_exactly(rounds, recipe, deadline.share(0.3))
     if not found:
         rough = _Search(rounds, space).run(recipe.steps, deadline.share(0.9))
@@ -71,6 +83,31 @@ def recover_rows(rounds: list[Evidence], recipe: Recipe, deadline: Deadline) -> 
             return rough if space is evidence.observation.space else dataclasses.replace(rough, confidence=None)
     sure = torch.ones(len(found.inputs), len(space.columns)) if space is evidence.observation.space else None
     return dataclasses.replace(found, confidence=sure)
+
+
+def improve_rows(rounds: list[Evidence], recipe: Recipe, deadline: Deadline, found: Candidate) -> Candidate:
+    """For a lossy update. What was `found` the general way is better where the hull can be completed.
+
+    Elsewhere it fits the update with rows that are not valid, so the two are compared once both are made valid.
+    """
+    evidence, space = rounds[0], _schema(rounds[0])
+    try:
+        search = _Search(rounds, space)
+        own = search.run(recipe.steps, deadline.share(0.9))
+    except AttackError as reason:
+        evidence.notes.append(f"Tried a search among the rows, but {reason}.")
+        return found
+    ours, theirs = (search.judge(candidate, deadline.share(0.5)) for candidate in (own, found))
+    kept = "Chose those rows" if ours < theirs else "Left those rows"
+    evidence.notes.append(f"{kept}: their misfit is {ours:.3g}, against {theirs:.3g} for the earlier choice.")
+    if not ours < theirs:
+        return found
+    return own if space is evidence.observation.space else dataclasses.replace(own, confidence=None)
+
+
+def _schema(evidence: Evidence) -> TableSpace:
+    space = evidence.observation.space
+    return space if isinstance(space, TableSpace) else infer_schema(evidence)
 
 
 class _Search:
@@ -82,11 +119,15 @@ class _Search:
         self.numbers = len(one_hot) - sum(one_hot)
         self.rounds = []
         for evidence in rounds:
-            layers = [layer for layer in evidence.linear_layers() if layer is not output_layer(evidence)]
-            misfit = Whitened(evidence, layers or evidence.linear_layers(), POWERS if layers else (0.0, 0.0))
+            sent = [layer for layer in evidence.linear_layers() if evidence.gradient[layer.weight].any()]
+            if not sent:
+                raise AttackError("no layer's weights are left in the update")
+            layers = [layer for layer in sent if layer is not output_layer(evidence)]
+            kind = Bounded if evidence.intervals else Whitened
+            misfit = kind(evidence, layers or sent, POWERS if layers else (0.0, 0.0))
             self.rounds.append((Network(evidence.model, evidence.structure, SEARCHES * self.samples), misfit))
         first = self.evidence.gradient[self.evidence.structure.layers[0].weight]
-        if first.shape[1] == len(one_hot):  # no row has a category without a gradient
+        if first.shape[1] == len(one_hot) and not self.evidence.intervals:  # no row has a category without a gradient
             self.domain.high = self.domain.high * (first.any(0) | ~self.one_hot).where(self.one_hot, 1)
 
     def run(self, steps: int, deadline: Deadline) -> Candidate:
@@ -117,6 +158,24 @@ class _Search:
             names = read_labels(self.evidence, self.rounds[0][0].forward(pooled), best[2])
         sure = self._agreement(aligned, pooled) * (1 - min(max(best[0], 0.0), 1.0))
         return Candidate(pooled, names, best[0], settled=True, confidence=sure.cpu())
+
+    def judge(self, found: Candidate, deadline: Deadline) -> float:
+        """The misfit of the nearest valid rows, with the output deltas that suit them best."""
+        rows = self.space.snap(found.inputs.cpu()).to(self.evidence.device).requires_grad_()
+        network, measure = self.rounds[0]
+        seen = network.forward(rows)
+        if is_classifier(self.evidence):
+            labels = SoftLabels(found.labels.to(rows.device), seen.outputs.shape[1], 0.0)
+            deltas = FreeDeltas(labels.deltas(seen.outputs.detach(), 1), LABEL_LR / 2)
+        else:
+            deltas = FreeDeltas(torch.randn(seen.outputs.shape).to(rows), 2 * LABEL_LR)
+
+        def objective(_: float) -> tuple[Tensor, Tensor]:
+            misfit = measure(network.forward(rows), deltas.values, 1, FLOOR[1])
+            return misfit, misfit
+
+        minimise(objective, deltas.variables, JUDGE_STEPS, deadline)
+        return objective(1.0)[1].nan_to_num(math.inf).item()
 
     def _generations(self, steps: int) -> int:
         """Fewer where each is slow, since the first three find nearly all, and deep in noise the first alone."""

@@ -33,6 +33,8 @@ CASES = {
         ("B = 32, no schema", MLP, 32, {"schema": False}),
         ("B = 32, trained", MLP, 32, TRAINED),
         ("B = 8, noise at 10 dB SNR", MLP, 8, {"snr": 10}),
+        ("B = 16, 90% pruned", MLP, 16, {"keep": 0.1}),
+        ("B = 16, quantised to 4 bits", MLP, 16, {"bits": 4}),
         *((f"Logistic regression, B = {size}", named("mlp", hidden=[]), size, {}) for size in (1, 4)),
     ]),
     "text": ("cola", "ROUGE-1", "ROUGE-2", [

@@ -22,7 +22,7 @@ from fedsim.attacks import run_attack
 from fedsim.core.observation import Observation, Protocol
 from fedsim.core.seeds import generator, seeded
 from fedsim.core.spaces import ImageSpace
-from fedsim.defenses import Prune
+from fedsim.defenses import Prune, Quantise
 from fedsim.models import build_model
 
 SPACE = ImageSpace(shape=(3, 32, 32), mean=(0.4914, 0.4822, 0.4465), std=(0.247, 0.243, 0.261))
@@ -80,8 +80,8 @@ def model(data, name, seed, epochs=0):
     return net.eval()
 
 
-def observe(net, inputs, labels, *, snr=None, keep=None, seed=0):
-    """One batch's gradient, with noise at `snr` dB or the share `keep` of its entries. The attack is told neither."""
+def observe(net, inputs, labels, *, snr=None, keep=None, bits=None, seed=0):
+    """One batch's gradient, with noise at `snr` dB, the share `keep` of its entries, or in `bits`. None is told."""
     client = copy.deepcopy(net)
     keys, parameters = zip(*((k, p) for k, p in client.named_parameters() if p.requires_grad), strict=True)
     update = dict(zip(keys, torch.autograd.grad(cross_entropy(client(inputs), labels), parameters), strict=True))
@@ -91,6 +91,8 @@ def observe(net, inputs, labels, *, snr=None, keep=None, seed=0):
         update = {key: value + std * torch.randn(value.shape, generator=noise) for key, value in update.items()}
     if keep is not None:
         update = Prune(keep=keep).apply(update)
+    if bits is not None:
+        update = Quantise(bits=bits).apply(update)
     return Observation(model=net, update=update, space=SPACE, protocol=Protocol(samples=len(labels)))
 
 

@@ -1,12 +1,13 @@
 """Every defense on CIFAR-10 and on Adult, as whole experiments. Each data set gets one core.
 
-python benchmarks/defenses.py DATA [--seeds 1] [--only adult] [--out DIR]
+python benchmarks/defenses.py DATA [--seeds 1] [--only adult] [--policies REGEX] [--out DIR]
 
 DATA also holds adult/adult.data and adult/adult.test.
 """
 
 import functools
 import itertools
+import re
 import tempfile
 import time
 import tomllib
@@ -47,7 +48,7 @@ def measure(args, name):
         "model": {"args": {"hidden": [256, 256]}},
         "federation": {"clients": 5, "rounds": 10, "batch_size": 64, "lr": 0.1},
         "adversary": {"attacks": [{"name": "auto", "steps": 200}], "rounds": [1], "targets": 1},
-        "policies": POLICIES,
+        "policies": {name: policy for name, policy in POLICIES.items() if re.search(args.policies, name)},
     }
     setup, clock = prepare(Experiment.model_validate(experiment), Path(args.data)), []
 
@@ -83,7 +84,7 @@ def row(results, name, policy, seconds):
 
 
 if __name__ == "__main__":
-    args = arguments(__doc__, seeds=1, only="", out="")
+    args = arguments(__doc__, seeds=1, only="", policies="", out="")
     names = [name for name in DATA if args.only in name]
     with workers() as pool:
         for name, (sentence, rows) in zip(names, pool.map(functools.partial(measure, args), names), strict=True):

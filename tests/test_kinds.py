@@ -17,6 +17,7 @@ from fedsim.core.columns import Category, Number
 from fedsim.core.errors import InputError
 from fedsim.core.spaces import ArraySpace, GraphSpace, SequenceSpace, TableSpace, TextSpace
 from fedsim.data import load_data
+from fedsim.defenses import Prune, Quantise
 from fedsim.kinds import kind_of
 from fedsim.kinds.base import overlap
 from fedsim.models import adopt, build_model
@@ -280,6 +281,40 @@ def test_rows_beyond_the_reach_of_unmixing(space):
     rows, labels = make(lambda: (ROWS.snap(torch.randn(16, 49)), torch.randint(2, (16,))))
     found = attack("auto", observe(model, gradient_of(model, rows, labels), space, samples=16), steps=300)
     assert torch.cdist(rows, found.inputs).amin(1).max() < 0.1
+
+
+@pytest.mark.parametrize("defense", [Prune(keep=0.2), Quantise(bits=4)])
+def test_a_lossy_update_still_gives_its_rows_away(defense):
+    """The general way alone gets under 4 of the 7 cells."""
+    model = make(lambda: build_model("mlp", {"hidden": [96, 96]}, shape=ROWS, classes=2))
+    rows, labels = make(lambda: (ROWS.snap(torch.randn(24, 49)), torch.randint(2, (24,))))
+    seen = observe(model, defense.apply(gradient_of(model, rows, labels)), ROWS, samples=24)
+    assert kind_of(ROWS).closeness(attack("auto", seen, steps=150).inputs, rows).amax(0).mean() > 5.5
+
+
+@pytest.mark.parametrize("defense", [Prune(keep=0.02), Quantise(bits=1), Quantise(bits=3)])
+@pytest.mark.parametrize("kind", ["no bias", "dropout", "linear", "regression"])
+def test_the_search_among_lossy_rows_takes_any_dense_model(kind, defense):
+    def build():
+        between = [nn.ReLU(), *[nn.Dropout(0.2)] * (kind == "dropout")]
+        last = nn.Linear(49, 10) if kind == "linear" else nn.Linear(64, 1 if kind == "regression" else 2)
+        return last if kind == "linear" else nn.Sequential(nn.Linear(49, 64, bias=kind != "no bias"), *between, last)
+
+    model, rows = make(build), make(lambda: ROWS.snap(torch.randn(2, 49)))
+    loss = nn.functional.mse_loss if kind == "regression" else nn.functional.cross_entropy
+    labels = torch.tensor([[1.0], [-1.0]]) if kind == "regression" else torch.arange(2)
+    seen = observe(model, defense.apply(gradient_of(model, rows, labels, loss)), ROWS, loss, samples=2)
+    found = attack("auto", seen, steps=5)
+    assert found.inputs.shape == rows.shape
+    assert "nan" not in " ".join(found.notes)
+
+
+def test_the_completed_hull_is_kept_where_it_is_better():
+    space = ArraySpace(shape=(120,))
+    model = make(lambda: build_model("mlp", {"hidden": [128, 64]}, shape=space, classes=4))
+    rows, labels = make(lambda: (torch.randn(6, 120), torch.randint(4, (6,))))
+    seen = observe(model, Prune(keep=0.5).apply(gradient_of(model, rows, labels)), space, samples=6)
+    assert (torch.cdist(rows, attack("auto", seen, steps=60).inputs).amin(1) / rows.norm(dim=1)).max() < 0.02
 
 
 def test_confident_cells_are_right_more_often():
