@@ -6,7 +6,7 @@ import html
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +18,7 @@ from fedsim.attacks import Attack, build_attack, run_attack
 from fedsim.config import Experiment, read_document
 from fedsim.core.errors import InputError, explain, suggest
 from fedsim.core.gallery import load_gallery
-from fedsim.core.losses import Loss
+from fedsim.core.losses import Loss, find_loss
 from fedsim.core.observation import Reconstruction
 from fedsim.core.seeds import threads
 from fedsim.core.spaces import Space, describe_inputs
@@ -141,7 +141,7 @@ def attack(
     schema: str | Path | None = None,
     tokenizer: Any = None,
     batch_size: int | None = None,
-    loss: str | Loss = "cross_entropy",
+    loss: str | Loss | None = None,
     optimizer: Literal["sgd", "adam", "adamw"] | None = None,
     lr: float | None = None,
     steps: int | None = None,
@@ -157,13 +157,16 @@ def attack(
         settings = {"name": method} if isinstance(method, str) else dict(method)
         method = build_attack(settings.pop("name", "auto"), settings)
     if not isinstance(target, nn.Module):
-        if any(value is not None for value in (gradient, after, input_shape, mean, std, schema, batch_size, lr, steps)):
-            raise InputError("An observation holds all that the attack needs. Give only the method.")
+        others = gradient, after, input_shape, mean, std, schema, tokenizer, batch_size, optimizer, lr, steps
+        if any(value is not None for value in others):
+            raise InputError("An observation holds all that the attack needs. Give only the method, and any own loss.")
         seen = load_observation(Path(target))
+        seen = replace(seen, loss=find_loss(loss)) if loss else seen
     else:
         space = describe_text(tokenizer, input_shape) if tokenizer else describe_inputs(input_shape, mean, std, schema)
         trained = after.state_dict() if isinstance(after, nn.Module) else after
         training = {"samples": batch_size, "optimizer": optimizer, "lr": lr, "steps": steps}
+        loss = loss or "cross_entropy"
         seen = observe_update(target, space, gradient=gradient, after=trained, loss=loss, training=training)
     with threads(None if isinstance(target, nn.Module) else 1):  # as in its run, so that the result is the same
         return Recovered(**vars(run_attack(method, seen)), space=seen.space)

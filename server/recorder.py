@@ -15,7 +15,7 @@ from torch import nn
 
 from fedsim.core import wire
 from fedsim.core.errors import InputError, blame, explain
-from fedsim.core.losses import Loss, build_loss, recognise
+from fedsim.core.losses import Loss, find_loss
 from fedsim.core.observation import Observation, Protocol
 from fedsim.core.spaces import describe_inputs, examples
 from fedsim.core.tensors import Tensors, fault, floating
@@ -59,8 +59,7 @@ def record(
         protocol = Protocol(sends="gradient" if sends == "gradient" else "difference", **training)
     except ValidationError as error:
         raise InputError(explain(error)) from error
-    function = build_loss(loss) if isinstance(loss, str) else recognise(loss)
-    known = Observation(model=model, update={}, space=space, protocol=protocol, loss=function)
+    known = Observation(model=model, update={}, space=space, protocol=protocol, loss=find_loss(loss))
     folder = Path(out).expanduser().resolve()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return _Recorder(grid, known, archive, folder, rounds, clients, whole_weights=sends == "weights")

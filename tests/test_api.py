@@ -51,6 +51,21 @@ def test_a_run_from_objects_in_memory(tmp_path, jobs):
     assert len(rows.merge(frame, on=["admitted", "age", "ward", "outcome"])) == 4
 
 
+def test_a_saved_observation_takes_a_loss_and_no_other_description():
+    class Spy:
+        def reconstruct(self, observation):
+            losses.append(observation.loss)
+            return api.Reconstruction(inputs=torch.zeros(1, *observation.space.shape), labels=torch.zeros(1))
+
+    path, losses = min((Path(__file__).parent / "stored/format-1").rglob("observations/*.safetensors")), []
+    api.attack(path, method=Spy())
+    api.attack(path, method=Spy(), loss=nn.MSELoss())
+    assert losses == [nn.functional.cross_entropy, nn.functional.mse_loss]
+    for extra in ({"optimizer": "adam"}, {"tokenizer": "hf:x"}, {"lr": 0.1}):
+        with pytest.raises(api.InputError, match="holds all that the attack needs"):
+            api.attack(path, **extra)
+
+
 def test_mistakes_are_input_errors(tmp_path):
     with pytest.raises(api.InputError, match="Did you mean 'rounds'"):
         api.run({"federation": {"round": 2}}, data=patients(), out=tmp_path)

@@ -1,5 +1,6 @@
 """The losses that fedsim knows by name, and how labels are handed to any loss."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -28,6 +29,10 @@ def build_loss(name: str) -> Loss:
     return recognise(construct(f"loss {name!r}", found, {}) if isinstance(found, type) else found)
 
 
+def find_loss(given: str | Loss) -> Loss:
+    return build_loss(given) if isinstance(given, str) else recognise(given)
+
+
 def recognise(loss: Loss) -> Loss:
     """The built-in loss that `loss` computes, as ``nn.CrossEntropyLoss()`` does, or else `loss` itself.
 
@@ -40,7 +45,7 @@ def recognise(loss: Loss) -> Loss:
     classes, values = torch.arange(9) % 4, torch.rand(9, 4, generator=random)
     for known in LOSSES.values():
         labels = values if known in _ELEMENTWISE else classes
-        with suppress(Exception):  # it may take other shapes than these
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):  # it may take other shapes than these
             parts = (slice(None), slice(0, 2), slice(4, 7))
             if all(torch.allclose(loss(outputs[p], labels[p]), known(outputs[p], labels[p])) for p in parts):
                 return known

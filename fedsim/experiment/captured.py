@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from fedsim.core.errors import InputError, explain
-from fedsim.core.losses import Loss, build_loss, recognise
+from fedsim.core.losses import Loss, build_loss, find_loss
 from fedsim.core.observation import Observation, Protocol
 from fedsim.core.plugins import HUB
 from fedsim.core.seeds import seeded
@@ -127,8 +127,7 @@ def observe_update(
         protocol = Protocol(sends="gradient" if after is None else "difference", **training)
     except ValidationError as error:
         raise InputError(explain(error)) from error
-    function = build_loss(loss) if isinstance(loss, str) else recognise(loss)
-    return Observation(model=model, update=update, space=space, protocol=protocol, loss=function)
+    return Observation(model=model, update=update, space=space, protocol=protocol, loss=find_loss(loss))
 
 
 def find_observations(path: Path) -> list[Path]:
