@@ -212,7 +212,8 @@ def report(
 ) -> None:
     """Draw a run's report again. Of an unfinished run, show what is finished."""
     from fedsim.experiment.folder import REDACTED, REPORT, RESULTS, WORK
-    from fedsim.experiment.run import draw_report, read_unfinished
+    from fedsim.experiment.resume import read_unfinished
+    from fedsim.experiment.run import draw_report
     from fedsim.report.terminal import Screen
 
     if (folder / WORK).is_dir() and not (folder / RESULTS).exists():

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -70,7 +71,8 @@ class Cluster:
 def _with_users_code(start: Callable[[], Bench]) -> bytes:
     """The user's files, and the neighbours that they import, go along whole: no other machine has them."""
     files = with_imports(path for path in imported_files().values() if path.exists())
-    modules = [m for m in list(sys.modules.values()) if Path(str(vars(m).get("__file__"))).resolve() in files]
+    loaded = (module for module in list(sys.modules.values()) if isinstance(module, ModuleType))
+    modules = [module for module in loaded if Path(str(vars(module).get("__file__"))).resolve() in files]
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:

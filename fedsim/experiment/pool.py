@@ -5,39 +5,25 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
 
 from joblib import cpu_count
-from pydantic import BaseModel
 
-from fedsim.config import Experiment, restore_experiment
-from fedsim.core.errors import InputError, reading
-from fedsim.core.files import write_whole
-from fedsim.core.tensors import digest
 from fedsim.experiment.bench import Bench
 from fedsim.experiment.cluster import Cluster
 from fedsim.experiment.deployment import open_federation
 from fedsim.experiment.federate import launch_here, launch_on_ray
 from fedsim.experiment.folder import WORK
 from fedsim.experiment.jobs import Job, Task, Train, Trial
+from fedsim.experiment.resume import Kept, begin, read_result
 from fedsim.experiment.setup import Setup
 from fedsim.experiment.workers import Workers
 from fedsim.runtimes import Runtime
 
-Kept = TypeVar("Kept", bound=BaseModel)
 Progress = Callable[[str, int], Callable[[], None]]
 """Is told a stage's name and number of steps, and returns what to call after each step."""
 
 MAX_WORKERS = 8
 """By default. Each needs half a gigabyte for torch alone."""
-
-
-class _Begun(BaseModel):
-    """What a run was started with. Results of anything else must not be mixed in."""
-
-    format: int = 1
-    experiment: dict[str, Any]
-    inputs: str
 
 
 class Pool:
@@ -91,51 +77,10 @@ def count_workers(asked: int | None) -> int:
 @contextmanager
 def open_pool(setup: Setup, folder: Path, runtime: Runtime, workers: int | None, progress: Progress) -> Iterator[Pool]:
     """Threads are shared out by the number of trials, not of workers, so that the result does not depend on these."""
-    _begin(setup, folder)
+    begin(setup, folder)
     cores, trials = int(cpu_count()), len(setup.experiment.policies) * setup.experiment.repeats
     pool = Pool(Bench(setup, folder, max(1, cores // trials)), runtime, count_workers(workers), progress)
     try:
         yield pool
     finally:
         pool.close()
-
-
-def _begin(setup: Setup, folder: Path) -> None:
-    now = _Begun(experiment=setup.experiment.model_dump(mode="json"), inputs=_digest(setup))
-    path = folder / WORK / "begun.json"
-    if not path.exists():
-        if any(entry.name != WORK for entry in folder.iterdir()):
-            raise InputError(f"{folder} holds no unfinished run. Choose another --out.")
-        path.parent.mkdir(exist_ok=True)
-        write_whole(path, now.model_dump_json())
-    then = _read_begun(folder)
-    check_same(folder, then.experiment, setup.experiment)
-    if (then.format, then.inputs) != (now.format, now.inputs):
-        raise InputError(f"The data or the model has changed since the run in {folder} began, so it cannot be resumed.")
-
-
-def check_same(folder: Path, then: dict[str, Any], experiment: Experiment) -> None:
-    before = restore_experiment(then)
-    if changed := [key for key, value in experiment if getattr(before, key) != value]:
-        raise InputError(f"The run in {folder} had other settings ({', '.join(changed)}), so it cannot be resumed.")
-
-
-def _digest(setup: Setup) -> str:
-    rows = [setup.data.test, *(part for client in setup.data.clients for part in (client.train, client.decoys))]
-    return digest([*setup.model().state_dict().values(), *(side for part in rows for side in vars(part).values())])
-
-
-def begun_policies(folder: Path) -> dict[str, int]:
-    """Of an unfinished run: each policy's number of trials."""
-    experiment = _read_begun(folder).experiment
-    return dict.fromkeys(experiment["policies"], experiment["repeats"])
-
-
-def read_result(path: Path, kind: type[Kept]) -> Kept:
-    with reading(path, "a finished part of the run"):
-        return kind.model_validate_json(path.read_bytes())
-
-
-def _read_begun(folder: Path) -> _Begun:
-    with reading(path := folder / WORK / "begun.json", "the settings of an unfinished run"):
-        return _Begun.model_validate_json(path.read_bytes())

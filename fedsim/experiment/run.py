@@ -8,7 +8,7 @@ from fedsim.config import Experiment
 from fedsim.core.errors import RunError
 from fedsim.core.files import write_whole
 from fedsim.core.gallery import load_gallery, save_gallery
-from fedsim.core.results import Attempt, DataSummary, Results
+from fedsim.core.results import DataSummary, Results
 from fedsim.core.spaces import GraphSpace, TableSpace, TextSpace
 from fedsim.experiment.deployment import check_deployable
 from fedsim.experiment.design import Given
@@ -26,8 +26,8 @@ from fedsim.experiment.folder import (
     latest,
     load_results,
 )
-from fedsim.experiment.jobs import Outcome, Task, Train, Trial
-from fedsim.experiment.pool import Progress, begun_policies, check_same, count_workers, open_pool, read_result
+from fedsim.experiment.pool import Progress, count_workers, open_pool
+from fedsim.experiment.resume import check_same
 from fedsim.experiment.setup import Setup, prepare
 from fedsim.experiment.study import Study
 from fedsim.report.page import render
@@ -141,16 +141,3 @@ def draw_report(folder: Path, *, redact: bool = False) -> Results:
     if redact:
         write_whole(folder / REDACTED, render(results, None))
     return results
-
-
-def read_unfinished(folder: Path) -> dict[str, tuple[Trial, list[Attempt]]]:
-    """The trials of a stopped run that had ended, by name, each with the attacks on it that had."""
-    trials, outcomes = {}, [read_result(path, Outcome) for path in sorted((folder / WORK).glob("*.attack.json"))]
-    for name, repeats in begun_policies(folder).items():
-        for job in (Train(name, repeat) for repeat in range(repeats)):
-            if (path := folder / Task(job).result).exists():
-                trial = read_result(path, Trial)
-                own = {update.name for update in trial.updates if update.view == "received"}
-                title = f"{name}, repeat {job.repeat + 1}" if repeats > 1 else name
-                trials[title] = trial, [outcome.attempt for outcome in outcomes if outcome.update.name in own]
-    return trials
