@@ -6,6 +6,7 @@ import functools
 import io
 import itertools
 import multiprocessing
+import os
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -47,7 +48,9 @@ def cifar(data, split):
         table = pq.read_table(Path(data) / "cifar10" / f"{split}.parquet").to_pydict()
         pixels = np.stack([np.asarray(Image.open(io.BytesIO(cell["bytes"]))) for cell in table["img"]])
         CACHE.mkdir(exist_ok=True)
-        np.savez(cached, x=pixels.transpose(0, 3, 1, 2).copy(), y=table["label"])
+        own = cached.with_stem(str(os.getpid()))  # another worker may be reading or writing the same
+        np.savez(own, x=pixels.transpose(0, 3, 1, 2).copy(), y=table["label"])
+        own.replace(cached)
     with np.load(cached) as arrays:
         return torch.from_numpy(arrays["x"]), torch.from_numpy(arrays["y"])
 
