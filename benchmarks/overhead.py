@@ -77,8 +77,11 @@ def dp_sgd(name, steps):
             optimizer.step()
 
     backward = private.backward(Budget.plan(DpSgd(sigma=1.0), settings, 1000), entropy=False)
-    title = f"DP-SGD, {name}, {steps} steps of {BATCH}"
-    return compare(title, plain, lambda: local_update(private.model, model.state_dict(), batches, settings, backward))
+
+    def ours():
+        local_update(private.model, model.state_dict(), batches, settings, cross_entropy, backward)
+
+    return compare(f"DP-SGD, {name}, {steps} steps of {BATCH}", plain, ours)
 
 
 def secure_sum(name, shares):
