@@ -1,0 +1,38 @@
+"""Canaries in updates that the test makes itself, so that it knows which were trained on."""
+
+import pytest
+import torch
+from torch import nn
+
+from fedsim.attacks.membership import CanaryScores, make_canaries
+from fedsim.core.columns import Number
+from fedsim.core.spaces import TableSpace
+from fedsim.defenses import Prune, Quantise
+from fedsim.scoring.membership import assess_membership
+from helpers import gradient_of, make, observe
+
+ROUNDS, WIDTH = 30, 40
+SPACE = TableSpace(columns=[Number(name=f"x{n}") for n in range(WIDTH)])
+
+
+def detected(defense, count, trained_on):
+    """Each of the first canaries is, or is not, in one batch of one round."""
+    model = make(lambda: nn.Sequential(nn.Linear(WIDTH, 128), nn.ReLU(), nn.Linear(128, 2)))
+    inputs, labels = make(lambda: make_canaries(SPACE, 2, count), seed=1)
+    real, scores = make(lambda: torch.randn(ROUNDS, 11, WIDTH), seed=2), CanaryScores(inputs, labels)
+    for number, rows in enumerate(real):
+        own = slice(number, number + trained_on)
+        update = gradient_of(model, torch.cat([rows, inputs[own]]), torch.cat([(rows[:, 0] > 0).long(), labels[own]]))
+        scores.add(observe(model, defense.apply(update) if defense else update, SPACE))
+    return assess_membership(scores.scores, torch.arange(count) < ROUNDS, site="a", delta=1e-5).true_positive_rate
+
+
+@pytest.mark.parametrize(
+    ("defense", "count"), [(None, 200), (None, 300), (Quantise(bits=6), 200), (Prune(keep=0.7), 200)]
+)
+def test_a_canary_in_one_update_of_many_is_found(defense, count):
+    assert detected(defense, count, trained_on=True) > 0.9
+
+
+def test_canaries_that_were_never_trained_on_are_not():
+    assert detected(None, 200, trained_on=False) < 0.15
