@@ -130,7 +130,11 @@ def _nearness(observation: Observation, inputs: Tensor) -> Tensor | None:
 
 def _damped(update: Tensor) -> Tensor:
     """Singular values well above the median are divided by their square."""
-    left, values, right = torch.linalg.svd(update.flatten(1).double(), full_matrices=False)
-    middle = values[values > 1e-5 * values[0]].median()
-    damped: Tensor = (left * (values / (1 + 2 * values / middle) ** 2)) @ right
-    return damped.view(update.shape).to(update)
+    matrix = update.flatten(1).double()
+    wide = len(matrix) <= matrix.shape[1]
+    short = matrix if wide else matrix.T
+    squares, vectors = torch.linalg.eigh(short @ short.T)  # far quicker than an SVD
+    values = squares.clamp(min=0).sqrt()
+    middle = values[values > 1e-5 * values[-1]].median()
+    damped: Tensor = (vectors / (1 + 2 * values / middle) ** 2) @ vectors.T @ short
+    return (damped if wide else damped.T).reshape(update.shape).to(update)
