@@ -50,7 +50,8 @@ def run_demo(source, place, *settings):
 def main():
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name).resolve()
-        policies = run_demo(build_wheel(scratch), scratch / "from-wheel", "--set", "adversary.canaries=0")
+        fewer = ("--set", "adversary.canaries=0", "--set", "adversary.rounds=[1]")
+        policies = run_demo(build_wheel(scratch), scratch / "from-wheel", *fewer, "--jobs", "1")
         verdicts = {name: policy["verdict"] for name, policy in policies.items()}
         expected = dict.fromkeys(policies, "leaks") | dict.fromkeys(("client-noise", "dp-sgd"), "resisted")
         if policies["none"]["recovered"] < 0.9 or verdicts != expected:

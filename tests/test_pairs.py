@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import os
 import random
 
 import pytest
@@ -73,7 +72,7 @@ def elsewhere():
     return [pytest.param(r, *rest, id=f"{r}-{rest[0]}") for rest in own for r in ("ray", "deployment")]
 
 
-@pytest.mark.skipif(not os.environ.get("FEDSIM_ALL_PAIRS"), reason="takes minutes: set FEDSIM_ALL_PAIRS=1")
+@pytest.mark.slow
 @pytest.mark.parametrize(("runtime", "kind", "algorithm", "defenses"), elsewhere())
 def test_on_another_runtime(run, experiment, tmp_path, runtime, kind, algorithm, defenses):
     changes = settings(tmp_path, kind, algorithm, defenses[0]) + [f"policies.q.{DEFENSES[d]}" for d in defenses[1:]]

@@ -114,6 +114,7 @@ def test_a_call_with_no_route_is_counted(machine):
 
 
 @pytest.mark.skipif(not has_namespaces(), reason="needs network namespaces")
+@pytest.mark.slow
 def test_a_cluster_of_two_nodes_with_no_shared_disk(machine, experiment, run, tmp_path, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     (home / "ray_bootstrap_config.yaml").write_text("{}")
@@ -195,6 +196,7 @@ def certificates(folder, nodes):
         )
 
 
+@pytest.mark.slow
 def test_a_running_federation_with_tls_a_stranger_and_faults(machine, experiment, fedsim, run, tmp_path):
     """Client 2 is never registered."""
     port, *ports = free_ports(4)
