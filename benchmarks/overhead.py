@@ -34,7 +34,7 @@ from fedsim.models import build_model
 from fedsim.runtimes.local import LocalGrid
 from fedsim.server.secure import SecureSum, Sharing
 
-BATCH, CLIENTS, REPEATS = 32, 10, 15
+BATCH, CLIENTS, REPEATS = 32, 10, 5
 
 
 def compare(title, plain, ours):
