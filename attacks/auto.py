@@ -37,6 +37,8 @@ BETTER = 0.7
 """The share of a converged result's residual that gradient matching must get below, since it minimises just that."""
 MAX_UNROLLED = 4
 """The most local steps that are worth replaying. Each costs as much as a whole search at the midpoint, or more."""
+DROWNED_STEPS = 100
+"""The most steps where noise hides every direction of the gradient. A longer search only fits the noise better."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class Turn:
     """Whether the method starts from the best result so far, and itself returns the better of the two."""
     max_residual: float = MAX_RESIDUAL
     """The largest residual with which a result that is not a specialist's can be final."""
+    least_cost: float = 0.0
+    """The turn is needless once a result costs less than this, since its own would cost more."""
     variant: str = ""
     """The words that tell this turn from others of the same method."""
 
@@ -92,11 +96,17 @@ PLAN = (
     Turn(April(), specialist=True),
     Turn(GraphAnnealing(), specialist=True),
     Turn(Analytic(), _one_sample_under_convolutions, time=0.2),
-    Turn(Exact(matching=_MATCHING), time=0.7),
+    Turn(Exact(matching=_MATCHING), lambda estimate: not estimate.drowned, time=0.7),
     Turn(Layerwise(), time=0.6, max_residual=MAX_PLAIN_RESIDUAL),
     Turn(ConvSpan(), unless=("exact",), time=0.7),
     Turn(replace(_MATCHING, hull="auto"), time=None),
-    Turn(replace(_MATCHING, masked=False), lambda estimate: estimate.intervals, time=None, variant="without intervals"),
+    Turn(
+        replace(_MATCHING, masked=False),
+        lambda estimate: estimate.intervals,
+        time=None,
+        variant="without intervals",
+        least_cost=0.01,
+    ),
     Turn(replace(_MATCHING, local_steps="unroll"), _worth_replaying, time=None, steps=0.5, variant="with a replay"),
     Turn(TabLeak(), lambda estimate: estimate.intervals, reserved=0.6, specialist=True, improves=True),
 )
@@ -177,11 +187,12 @@ def _follow(plan: Sequence[Turn], rounds: Rounds, deadline: Deadline) -> Candida
     estimate, results = rounds[0], dict[str, Candidate]()
     turns = [turn for turn in plan if attempt(turn.title, deadline, partial(_applies, turn, estimate), quiet=True)]
     early, answered = deadline.share(1 - sum(turn.reserved for turn in turns)), set[str]()
+    steps = min(deadline.steps, DROWNED_STEPS) if estimate.drowned else deadline.steps
     for index, turn in enumerate(turns):
-        if answered.intersection(turn.unless):
+        if answered.intersection(turn.unless) or any(0 < own.cost < turn.least_cost for own in results.values()):
             continue
         time = turn.time or 1 / sum(later.time is None for later in turns[index:])
-        share = (deadline if turn.reserved else early).share(time).with_steps(turn.steps * deadline.steps)
+        share = (deadline if turn.reserved else early).share(time).with_steps(turn.steps * steps)
         start = results[_best(results, estimate, deadline)] if turn.improves and results else None
         try:
             found = attempt(turn.title, deadline, partial(turn.method.run, rounds, share, start))

@@ -49,11 +49,13 @@ class FeasibleSet:
     def project(self, inputs: Tensor) -> Tensor:
         """Move `inputs`, in place, into the box, with each categorical column summing to one."""
         if self.one_hot is not None:
-            active = self.one_hot.any(1).expand_as(inputs)
-            for _ in range(4):  # Michelot's projection onto the simplex; a few rounds come close enough
-                level = ((inputs * active) @ self.one_hot - 1) / (active.float() @ self.one_hot).clamp(min=1)
-                active = active & (inputs > level @ self.one_hot.T)
-            inputs.sub_(level @ self.one_hot.T)
+            # Michelot's projection onto the simplex, as Newton's method for the level. A few rounds come close enough.
+            columns = self.one_hot.T.contiguous()
+            inputs.addmm_((inputs @ columns.T).sub_(1).div_(columns.sum(1)), columns, alpha=-1)
+            for _ in range(3):
+                above = inputs.clamp(min=0)
+                rise = (above @ columns.T).sub_(1).div_((above.sign_() @ columns.T).clamp_(min=1))
+                inputs.addmm_(rise, columns, alpha=-1)
         return inputs.clamp_(self.low, self.high)
 
     def neg_log_prior(self, inputs: Tensor, restarts: int) -> Tensor:

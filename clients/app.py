@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import cloudpickle
-import torch
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from torch import Tensor, nn
 
@@ -26,14 +25,20 @@ from fedsim.core.tasks import Task
 from fedsim.core.tensors import Tensors
 from fedsim.defenses import Defense, defend, keeps_state
 from fedsim.defenses.budget import Budget
-from fedsim.flower_compat.messages import ClientAppCallable, error_reply
+from fedsim.flower_compat.messages import ClientAppCallable, error_reply, pack
 
 _SPENT = "dp-sgd"
 _DEFENSES = "defenses"
 
 
 def client_app(
-    model: nn.Module, task: Task, settings: Federation, node_of: Callable[[Context], Node], *, roaming: bool = False
+    model: nn.Module,
+    task: Task,
+    settings: Federation,
+    node_of: Callable[[Context], Node],
+    *,
+    roaming: bool = False,
+    trainer: Trainer | None = None,
 ) -> ClientApp:
     """Build the ClientApp, which finds each node's own settings with `node_of`.
 
@@ -50,7 +55,7 @@ def client_app(
         except Exception as error:  # in the same words on every runtime
             return error_reply(message, blame(error), raised=True)
 
-    app, trainer = ClientApp(mods=[checked]), Trainer(model, task, settings)
+    app, trainer = ClientApp(mods=[checked]), trainer or Trainer(model, task, settings)
 
     @app.query()
     def introduce(message: Message, context: Context) -> Message:
@@ -65,19 +70,19 @@ def client_app(
         node = node_of(context)
         if settings.algorithm == "split":
             raise PermissionError("under split learning it sends no whole update")
-        server_round, weights = _read(message)
-        mu = float(str(message.content.config_records[wire.CONFIG].get(wire.PROXIMAL_MU, 0.0)))
+        server_round = _round(message)
         row_numbers = node.batches(settings, server_round)
         if node.masking and node.guard and node.guard.same_model:
-            remember(context, weights)
+            remember(context, _read(message)[1])
         with seeded(node.seed, "training", server_round):
             if node.budget:
                 _spend(node.budget, context)
-            update = trainer.update(node, weights, server_round, mu)
+            update = trainer.prepared(node) or trainer.update(node, _read(message)[1], server_round, _mu(message))
             with _remembered(node.defenses, context if roaming else None) as defenses:
                 update = defend(update, defenses)
         # No count depends on what the rows hold, or on a Poisson draw.
-        samples = node.budget.expected_samples if node.budget else len(torch.cat(row_numbers).unique())
+        distinct = min(len(node.rows), sum(own.shape[0] for own in row_numbers))
+        samples = node.budget.expected_samples if node.budget else distinct
         counts = {wire.HELD: len(node.rows), wire.SAMPLES: samples, wire.STEPS: len(row_numbers)}
         return _reply(message, update, counts)
 
@@ -95,7 +100,7 @@ def client_app(
         node = node_of(context)
         own, labels, _ = activations(message, node)
         with (
-            seeded(node.seed, "defenses", _read(message)[0]),
+            seeded(node.seed, "defenses", _round(message)),
             _remembered(node.defenses, context if roaming else None) as defenses,
         ):
             record = ArrayRecord({wire.ACTIVATIONS: defended(own, defenses), wire.LABELS: labels})
@@ -111,14 +116,31 @@ def client_app(
     return app
 
 
+def foresee(trainer: Trainer, sent: Sequence[tuple[Message, Node]]) -> None:
+    """Let the `trainer` prepare the updates of the nodes that are about to be sent the same request as the last."""
+    last = sent[-1][0] if sent else None
+    if last and last.metadata.message_type == MessageType.TRAIN and wire.WEIGHTS in last.content and len(sent) > 1:
+        nodes = [node for message, node in sent if message.content is last.content]
+        trainer.prepare(nodes, _read(last)[1], _round(last), _mu(last))
+    else:
+        trainer.prepare([], {}, 0, 0.0)
+
+
+def _round(message: Message) -> int:
+    return int(str(message.content.config_records[wire.CONFIG][wire.ROUND]))
+
+
+def _mu(message: Message) -> float:
+    return float(str(message.content.config_records[wire.CONFIG].get(wire.PROXIMAL_MU, 0.0)))
+
+
 def _read(message: Message) -> tuple[int, Tensors]:
     """Return the round and the weights that a message holds."""
-    server_round = int(str(message.content.config_records[wire.CONFIG][wire.ROUND]))
-    return server_round, wire.unpack(message.content.array_records[wire.WEIGHTS])
+    return _round(message), wire.unpack(message.content.array_records[wire.WEIGHTS])
 
 
 def _reply(message: Message, update: Tensors, counts: dict[str, int]) -> Message:
-    content = RecordDict({wire.UPDATE: ArrayRecord(update), wire.METRICS: MetricRecord(dict(counts))})
+    content = RecordDict({wire.UPDATE: pack(update), wire.METRICS: MetricRecord(dict(counts))})
     return Message(content, reply_to=message)
 
 

@@ -1,7 +1,7 @@
 """A client's settings are its own. None comes from the server, which could subtract noise whose seed it knew."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -40,6 +40,8 @@ class Node:
     """The last so many rows are canaries, which are never augmented."""
     index: int = 0
     guard: Guard | None = None
+    _drawn: list[tuple[Federation, int, list[Tensor]]] = field(default_factory=list, init=False, compare=False)
+    """The batches that were last drawn. Several parts of a round ask for them."""
 
     def augmentation_seed(self, server_round: int) -> int:
         """Derive the seed of the round's augmentation. Within a round, a row looks the same in every epoch."""
@@ -55,6 +57,11 @@ class Node:
         return batch.inputs, batch.labels
 
     def batches(self, settings: Federation, server_round: int) -> list[Tensor]:
+        if not (self._drawn and self._drawn[0][:2] == (settings, server_round)):
+            self._drawn[:] = [(settings, server_round, self._draw(settings, server_round))]
+        return self._drawn[0][2]
+
+    def _draw(self, settings: Federation, server_round: int) -> list[Tensor]:
         if self.budget:
             return self.budget.batches(len(self.rows), self.seed, server_round)
         return plan_batches(len(self.rows), settings, self.seed, server_round)

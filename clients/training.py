@@ -18,8 +18,10 @@ def plan_batches(rows: int, settings: Federation, seed: int, server_round: int) 
     """Draw the row numbers of each local step. Whoever holds the client's seed can repeat this; the server cannot."""
     random = generator(seed, "batches", server_round)
 
+    wanted = settings.batch_size * (settings.steps(rows) + 2)  # cutting up all the rows may take longer than training
+
     def epoch() -> list[Tensor]:
-        batches = list(torch.randperm(rows, generator=random).split(settings.batch_size))
+        batches = list(torch.randperm(rows, generator=random)[:wanted].split(settings.batch_size))
         if len(batches) > 1 and len(batches[-1]) == 1 < settings.batch_size:
             batches[-2:] = [torch.cat(batches[-2:])]  # BatchNorm cannot train on a lone row
         return batches

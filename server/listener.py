@@ -141,7 +141,9 @@ class Listener:
                 heard = node in self._sent and not self.wiretap and _trains(reply)
                 if heard and self.follower and (self.guest or has_counts(reply)):
                     followed = self._hold(self.follower, followed, reply)
-                if heard and self._room and (update := self.read(reply, self._sent[node])):
+                if heard and self._room and self.only not in (None, node) and has_counts(reply):
+                    self._counts[node] = read_counts(reply, own=True)
+                elif heard and self._room and (update := self.read(reply, self._sent[node])):
                     self._counts[node] = read_counts(reply, own=not self.guest)
                     if self.only in (None, node):
                         held[node] = update

@@ -22,6 +22,7 @@ from fedsim.core.local_training import LocalTraining
 from fedsim.core.seeds import derive, seeded
 from fedsim.core.tensors import Tensors, fault, is_finite, padded, rounded, trainable, variances
 from fedsim.defenses import Defense, Defenses, defend, encoded_size, may_add_noise
+from fedsim.flower_compat.messages import pack
 from fedsim.server.flower_strategy import OF_THE_MEAN, FlowerStrategy, Weighted
 from fedsim.server.replies import read_update
 from fedsim.server.secagg import BYTES, COST, ROUNDING, is_dropout
@@ -153,7 +154,7 @@ class Averaging(Strategy):
                 mean=step if self.flower else None,
             )
         )
-        return ArrayRecord(changing_state(self.model)), None
+        return pack(changing_state(self.model)), None
 
     def _check_attendance(self, server_round: int, left: int, refused: Mapping[int, str], errors: list[str]) -> None:
         passing = any(is_dropout(error) or wire.NOT_FINITE in error or wire.REFUSED in error for error in errors)

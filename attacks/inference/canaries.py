@@ -6,15 +6,19 @@ needs the canaries, the model that was sent and the update, but no reference dat
 """
 
 import copy
+import functools
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedsim.attacks.feasible_set import FeasibleSet
+from fedsim.attacks.numerics.low_rank import is_white
 from fedsim.attacks.tracing.intercept import Call, intercept
 from fedsim.core.columns import Tokens
+from fedsim.core.frozen import changing_state
 from fedsim.core.observation import Observation
+from fedsim.core.products import QuickLinear, product
 from fedsim.core.spaces import GraphSpace, Space, TextSpace, with_random_ids
 from fedsim.core.tasks import Task
 from fedsim.core.tensors import Tensors, norm
@@ -68,6 +72,7 @@ class CanaryScores:
         self._by_label = _label_effects(labels)
         self._totals = torch.zeros(2, len(labels), dtype=torch.float64)
         self._nearness: list[Tensor] = []
+        self._models: list[nn.Module] = []
 
     @property
     def scores(self) -> Tensor:
@@ -79,27 +84,34 @@ class CanaryScores:
         return torch.cat([self._totals, peaks])
 
     def add(self, observation: Observation) -> None:
+        """Add an update's evidence. Where noise hides every direction of its first layer, only the first row gains."""
         whole = {k: observation.update[k] for k, _ in observation.model.named_parameters() if k in observation.update}
-        first = [(key, value) for key, value in whole.items() if value.ndim > 1 and value.any()][:1]
-        for row, direction in zip(self._totals, (whole, {key: _damped(value) for key, value in first}), strict=True):
-            if norm(direction):
-                row += self._evidence(observation, direction)
-        if (near := _nearness(observation, self.inputs)) is not None:
-            self._nearness.append(near)
+        first = next((key for key, value in whole.items() if value.ndim > 1 and value.any()), None)
         self.updates += 1
+        if norm(whole):
+            self._totals[0] += self._evidence(observation, whole)
+        if first is None or is_white(whole[first].flatten(1)):
+            return
+        directions = functools.cache(lambda key: _Directions(whole[key]))
+        self._totals[1] += self._evidence(observation, {first: directions(first).damped().view(whole[first].shape)})
+        if found := _first_linear(observation, self.inputs):
+            self._nearness.append(directions(found[0]).nearness(found[1]))
 
     @torch.no_grad()
     def _evidence(self, observation: Observation, direction: Tensors) -> Tensor:
-        task, models = observation.task, [copy.deepcopy(observation.model).eval() for _ in range(2)]
+        task, models = observation.task, self._models or [copy.deepcopy(observation.model).eval() for _ in range(2)]
+        self._models, sent = models, changing_state(observation.model)
         length = norm(direction)  # a model that is sure of its batch sends a gradient whose inverse overflows float32
         unit = {key: (value.double() / length).float() for key, value in direction.items()}
         uphill = STEP * (1 if observation.protocol.sends == "gradient" else -1)
         for model, move in zip(models, (uphill, -uphill), strict=True):
+            model.load_state_dict(sent, strict=False)
             for key, value in unit.items():
                 model.get_parameter(key).add_(value, alpha=move)
         parts = []
         for inputs, labels in zip(self.inputs.split(task.chunk), self.labels.split(task.chunk), strict=True):
-            ahead, behind = (model(inputs.clone()) for model in models)
+            with QuickLinear():
+                ahead, behind = (model(inputs.clone()) for model in models)
             # The gradient of the loss along the update, for an output delta of unit length: clipping hides the length.
             with torch.enable_grad():
                 middle = ((ahead + behind) / 2).requires_grad_()
@@ -133,42 +145,48 @@ def _standardised(scores: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _nearness(observation: Observation, inputs: Tensor) -> Tensor | None:
-    """Return each input's nearness to the update's span, as minus the logarithm of the share that lies outside.
-
-    The span is that of the first linear layer that takes one row a sample. Return None if the update has no such layer.
-    """
-    model = copy.deepcopy(observation.model).eval()
-    sent = {id(value): observation.update[key] for key, value in model.named_parameters() if key in observation.update}
-    taken: dict[int, list[Tensor]] = {}
+def _first_linear(observation: Observation, inputs: Tensor) -> tuple[str, Tensor] | None:
+    """Return the weight's name and the inputs of the first linear layer that was sent and takes one row a sample."""
+    model, update = copy.deepcopy(observation.model).eval(), observation.update
+    names = {id(value): key for key, value in model.named_parameters() if key in update}
+    taken: dict[str, list[Tensor]] = {}
 
     def watch(call: Call) -> object:
         if call.name == "linear" and call.input.ndim == 2:
-            weight = call.arguments()["weight"]
-            if id(weight) in sent and len(weight) <= MAX_UNITS and sent[id(weight)].any():
-                taken.setdefault(id(weight), []).append(call.input.double())
+            key = names.get(id(call.arguments()["weight"]))
+            if key and len(update[key]) <= MAX_UNITS and update[key].any():
+                taken.setdefault(key, []).append(call.input.float())
         return call()
 
     for chunk in inputs.split(observation.task.chunk):
-        intercept(model, chunk.clone(), watch)
+        with QuickLinear():
+            intercept(model, chunk.clone(), watch)
         if not taken:
             return None
-    layer = next((layer for layer, parts in taken.items() if sum(map(len, parts)) == len(inputs)), None)
-    if layer is None:
-        return None
-    rows, update = F.normalize(torch.cat(taken[layer])), sent[layer].double()
-    squares, vectors = torch.linalg.eigh(update @ update.T)
-    inside: Tensor = (rows @ update.T @ vectors).square() @ (1 / (squares + FAINT**2 * squares[-1]))
-    return -(1 - inside).clamp(min=1e-12).log().nan_to_num(0.0)
+    return next(((key, torch.cat(own)) for key, own in taken.items() if sum(map(len, own)) == len(inputs)), None)
 
 
-def _damped(update: Tensor) -> Tensor:
-    """Return the update with the singular values that are well above the median divided by their square."""
-    matrix = update.flatten(1).double()
-    wide = len(matrix) <= matrix.shape[1]
-    short = matrix if wide else matrix.T
-    squares, vectors = torch.linalg.eigh(short @ short.T)  # far quicker than an SVD
-    values = squares.clamp(min=0).sqrt()
-    middle = values[values > 1e-5 * values[-1]].median()
-    damped: Tensor = (vectors / (1 + 2 * values / middle) ** 2) @ vectors.T @ short
-    return (damped if wide else damped.T).reshape(update.shape)
+class _Directions:
+    """The singular values of a layer's update, and its right singular vectors."""
+
+    def __init__(self, update: Tensor) -> None:
+        matrix = update.flatten(1).double()
+        matrix = matrix / matrix.abs().max()
+        self._wide = len(matrix) <= matrix.shape[1]
+        short = matrix if self._wide else matrix.T
+        squares, vectors = torch.linalg.eigh(short @ short.T)  # far quicker than an SVD
+        self._values, self._vectors = squares.clamp(min=0).sqrt().float(), vectors.float()
+        self._along = product(self._vectors.T, short.float())
+
+    def nearness(self, rows: Tensor) -> Tensor:
+        """Return each row's nearness to the update's span, as minus the logarithm of the share that lies outside."""
+        scaled = self._along if self._wide else (self._vectors * self._values).T
+        weights = 1 / (self._values.square() + (FAINT * self._values[-1]) ** 2)
+        inside: Tensor = product(F.normalize(rows), scaled.T).square().double() @ weights.double()
+        return -(1 - inside).clamp(min=1e-6).log().nan_to_num(0.0)
+
+    def damped(self) -> Tensor:
+        """Return the update with the singular values that are well above the median divided by their square."""
+        middle = self._values[self._values > 1e-5 * self._values[-1]].median()
+        damped: Tensor = product(self._vectors / (1 + 2 * self._values / middle) ** 2, self._along)
+        return (damped if self._wide else damped.T).contiguous()

@@ -11,6 +11,7 @@ sigmoid's derivative. Where the labels' counts are in doubt, the output deltas a
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -250,7 +251,7 @@ class _Search:
             others = [replace(variable, lr=variable.lr * max(pace, 0.2)) for variable in others]
         inputs = Variable(self.inputs, settings.lr * pace, self.feasible.project, signed, settings.momentum)
         masks = [variable for part in self.rounds for variable in part.network.mask_variables()]
-        optimise = minimise_lbfgs if settings.optimizer == "lbfgs" else minimise
+        optimise = minimise_lbfgs if settings.optimizer == "lbfgs" else partial(minimise, replay=True)
         optimise(self._loss, [inputs, *others, *masks], deadline.steps, deadline)
 
         misfits, penalties, found = (value.detach() for value in (*self._misfit(1.0, guided=False), self.inputs))

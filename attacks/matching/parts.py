@@ -1,6 +1,7 @@
 """The two kinds of part that a search's loss is made of.
 
-Restarts run side by side, as one batch in which each has its own consecutive rows.
+Restarts run side by side, as one batch in which each has its own consecutive rows. Steps are replayed, so a part keeps
+whatever changes from step to step in tensors, and changes it in place.
 """
 
 from collections.abc import Sequence

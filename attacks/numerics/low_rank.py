@@ -5,10 +5,12 @@ rows of ``[A, 1]`` therefore span exactly the row space of ``[G, g]``. That is t
 Without ``g`` it is the linear span.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 GAP = 20.0
 """A fall by this factor from one singular value to the next separates signal from rounding."""
@@ -16,6 +18,10 @@ FLOOR = 3e-8
 """Singular values below this share of the largest are float32 rounding."""
 STEP = 1.5
 """The singular values of rounding errors lie closer together than this factor."""
+POWER_STEPS = 12
+"""The steps of power iteration that show a direction a fifth stronger than noise."""
+MIN_WHITE = 32
+"""The fewest rows and columns of a matrix in which noise can be told from a gradient by its spectrum."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,23 @@ def decompose(matrix: Tensor, keep: int = 0, rounding: float = 0.0) -> Spectrum:
     other, values, turn = torch.linalg.svd(short.T @ vectors, full_matrices=False)
     left, basis = (vectors @ turn.T, other.T) if wide else (other, turn @ vectors.T)
     return Spectrum(left, values, basis.contiguous(), rank, capacity, noise, clean)
+
+
+def is_white(matrix: Tensor) -> bool:
+    """Return whether no direction of the `matrix` stands out from those of white noise with the same energy.
+
+    Such noise reaches a singular value of ``σ(√m + √d)``. A larger one shows after a few steps of power iteration.
+    """
+    if min(matrix.shape) < MIN_WHITE:
+        return False
+    size = torch.linalg.vector_norm(matrix, dtype=torch.float64).item()
+    if not 0 < size < math.inf:
+        return False
+    matrix = (matrix / size).float()
+    vector = matrix.T @ torch.linspace(0, 1e3, len(matrix), device=matrix.device).sin()
+    for _ in range(POWER_STEPS):
+        vector = matrix.T @ (matrix @ F.normalize(vector, dim=0))
+    return bool(vector.norm() < 1.04 * sum(side**-0.5 for side in matrix.shape) ** 2)
 
 
 def _rank(values: Tensor, rows: int, columns: int, rounding: float) -> tuple[int, float, bool]:

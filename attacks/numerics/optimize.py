@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fedsim.attacks.numerics.deadline import Deadline
+from fedsim.attacks.numerics.recording import Recording
 
 Optimizer = Literal["adam", "signed", "lbfgs"]
 
@@ -18,6 +19,12 @@ SOLVED = 1e-7
 """A misfit this small is float32 rounding, so the search stops once it stays there."""
 _CALM_STEPS = 10
 """The number of steps in a row for which the misfit must stay below `SOLVED`."""
+_WARM_UP = 2
+"""The steps before the first is recorded. They make masks and fill caches, which later steps do not."""
+_MIN_STAGE_STEPS = 24
+"""The fewest steps that a recording serves, since making it costs as much as four."""
+_MIN_STAGES, _MAX_STAGES = 3, 32
+"""A search with fewer stages is not recorded: its schedule would be too coarse."""
 _STAGE_STEPS = 50
 """The number of steps in one stage of L-BFGS."""
 
@@ -48,36 +55,73 @@ LossFunction = Callable[[float], tuple[Tensor, Tensor]]
 """A function from progress in [0, 1] to the loss and the misfit without priors, each with one entry a restart."""
 
 
-def minimise(objective: LossFunction, variables: Sequence[Variable], steps: int, deadline: Deadline) -> None:
-    """Run Adam in place, on a cosine schedule. If time runs out sooner than steps do, progress follows the clock.
+class _Adam:
+    """Takes steps of Adam in place.
 
     The step is written out, because torch's takes 1.2 to 1.8 times as long at these sizes, and its class imports the
     compiler, which costs every process two seconds. Its fused kernel is as quick, but is silently wrong where a
     gradient's strides differ from its value's, as they do behind channels-last convolutions.
     """
-    values = [variable.value.requires_grad_() for variable in variables]
-    means, squares = ([torch.zeros_like(value) for value in values] for _ in range(2))
-    span, calm = deadline.left, 0
+
+    def __init__(self, objective: LossFunction, variables: Sequence[Variable]) -> None:
+        self.objective, self.variables = objective, variables
+        self.values = [variable.value.requires_grad_() for variable in variables]
+        self.means, self.squares = ([torch.zeros_like(value) for value in self.values] for _ in range(2))
+        self.lengths = [value.new_zeros(()) for value in self.values]
+        """The length of each variable's next step. They are tensors, so that a recorded step follows the schedule."""
+
+    def schedule(self, step: int, progress: float) -> None:
+        rate = (1 + math.cos(math.pi * progress)) / 2 * math.sqrt(1 - 0.99 ** (step + 1))
+        for variable, length in zip(self.variables, self.lengths, strict=True):
+            length.fill_(rate * variable.lr / (1 - variable.momentum ** (step + 1)))
+
+    def step(self, progress: float) -> Tensor:
+        """Take a step, and return the misfit before it."""
+        loss, misfit = self.objective(progress)
+        gradients = torch.autograd.grad(loss.sum(), self.values, materialize_grads=True)
+        with torch.no_grad():
+            for parts in zip(self.variables, gradients, self.means, self.squares, self.lengths, strict=True):
+                variable, gradient, mean, square, length = parts
+                gradient = gradient.sign() if variable.signed else gradient
+                mean.lerp_(gradient, 1 - variable.momentum)
+                square.mul_(0.99).addcmul_(gradient, gradient, value=0.01)
+                variable.value.addcdiv_(mean * length, square.sqrt().add_(1e-15), value=-1)
+                variable.project(variable.value)
+        return misfit.detach()
+
+
+def minimise(
+    objective: LossFunction, variables: Sequence[Variable], steps: int, deadline: Deadline, *, replay: bool = False
+) -> None:
+    """Run Adam in place, on a cosine schedule. If time runs out sooner than steps do, progress follows the clock.
+
+    With `replay`, a step is recorded at the start of each stage of the search, for the progress of the stage's middle,
+    and then repeated. The objective must then keep whatever changes from step to step in tensors, and change it in
+    place.
+    """
+    adam, recording, span = _Adam(objective, variables), None, deadline.left
+    restless = stage_end = 0
     for step in range(steps):
         progress = step / steps if span == math.inf else max(step / steps, 1 - deadline.left / (span + 1e-9))
         if progress >= 1 or (span < math.inf and step and progress + progress / step > 1 + 1e-9):  # no time for another
             deadline.note_stop(step, steps)
             break
-        loss, misfit = objective(progress)
-        calm = calm + 1 if misfit.nan_to_num(1.0).min() < SOLVED else 0
-        if calm == _CALM_STEPS or not misfit.isfinite().any():
-            break
-        gradients = torch.autograd.grad(loss.sum(), values, materialize_grads=True)
-        rate = (1 + math.cos(math.pi * progress)) / 2 * math.sqrt(1 - 0.99 ** (step + 1))
-        with torch.no_grad():
-            for variable, gradient, mean, square in zip(variables, gradients, means, squares, strict=True):
-                gradient = gradient.sign() if variable.signed else gradient
-                mean.lerp_(gradient, 1 - variable.momentum)
-                square.mul_(0.99).addcmul_(gradient, gradient, value=0.01)
-                variable.value.addcdiv_(
-                    mean, square.sqrt().add_(1e-15), value=-rate * variable.lr / (1 - variable.momentum ** (step + 1))
-                )
-                variable.project(variable.value)
+        adam.schedule(step, progress)
+        if not replay or step < _WARM_UP or steps < _MIN_STAGES * _MIN_STAGE_STEPS:
+            misfit = adam.step(progress)
+        elif recording and step < stage_end:
+            misfit = recording()
+        else:
+            pace = progress / step
+            stage_end = step + max(_MIN_STAGE_STEPS, round(1 / _MAX_STAGES / pace))
+            middle, recording = (progress + min(1.0, pace * stage_end)) / 2, None  # frees the last one's tensors
+            recording = Recording(functools.partial(adam.step, middle), [*adam.values, *adam.lengths])
+            misfit, replay = recording.result, recording.replayable
+        if misfit.is_cpu or step % _CALM_STEPS == 0:  # each look makes a GPU wait
+            finite = [value for value in misfit.flatten().tolist() if math.isfinite(value)]
+            restless = restless if finite and min(finite) < SOLVED else step
+            if not finite or step - restless >= _CALM_STEPS:
+                break
 
 
 def minimise_lbfgs(objective: LossFunction, variables: Sequence[Variable], steps: int, deadline: Deadline) -> None:

@@ -7,6 +7,9 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.nn import functional as F
 
+SPREAD_SAMPLE = 256
+"""The rows from which a unit's spread is estimated, where a batch has at least twice as many."""
+
 
 class Softness(NamedTuple):
     width: float
@@ -49,7 +52,9 @@ class _SoftMask(Function):
         if not softness.blur:
             return _masked(delta, z, slope)
         ctx.sharpness = _sharpness(z, softness.width)
-        ctx.mask = _sigmoid(z * (ctx.sharpness / softness.blur)).mul_(1 - slope).add_(slope)
+        ctx.mask = _sigmoid(z * (ctx.sharpness / softness.blur))
+        if slope:
+            ctx.mask.mul_(1 - slope).add_(slope)
         masked: Tensor = delta * ctx.mask
         return masked
 
@@ -57,14 +62,16 @@ class _SoftMask(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         (delta, z), (width, gain, blur) = ctx.saved_tensors, ctx.softness
         sharpness = ctx.sharpness if blur else _sharpness(z, width)
-        toward_z = torch.ops.aten.sigmoid_backward(grad * delta, _sigmoid(z * sharpness))
+        toward_z = _sigmoid(z * sharpness)
+        toward_z.addcmul_(toward_z, toward_z, value=-1).mul_(grad).mul_(delta)
         toward_delta = grad * ctx.mask if blur else _masked(grad, z, ctx.slope)
         return toward_delta, toward_z.mul_(sharpness * (gain * (1 - ctx.slope))), None, None
 
 
 def _sharpness(z: Tensor, width: float) -> Tensor:
     if z.ndim == 2 and len(z) >= 4:  # each unit has its own spread over the batch
-        spread = (z - z.mean(0)).square_().mean(0).sqrt_()
+        sample = z[:: max(1, len(z) // SPREAD_SAMPLE)]
+        spread = (sample - sample.mean(0)).square_().mean(0).sqrt_()
         spread += 0.05 * spread.mean()
     else:
         spread = torch.linalg.vector_norm(z) / z.numel() ** 0.5
@@ -83,7 +90,7 @@ def _masked(delta: Tensor, z: Tensor, slope: float) -> Tensor:
 def soft_max_pool(inputs: Tensor, pooled: Tensor, window: list[int], softness: float) -> Tensor:
     """Return `pooled` with a log-sum-exp's derivatives, which near-largest entries share. Windows must not overlap."""
     covered = inputs[..., : pooled.shape[-2] * window[0], : pooled.shape[-1] * window[1]]
-    width = softness * torch.linalg.vector_norm(covered.detach()).item() / covered.numel() ** 0.5 + 1e-12
+    width = softness * torch.linalg.vector_norm(covered.detach()) / covered.numel() ** 0.5 + 1e-12
     gaps = (covered - F.interpolate(pooled, size=covered.shape[-2:])) / width
     soft: Tensor = width * F.avg_pool2d(gaps.clamp(min=-20).exp(), window).log()
     return soft + (pooled - soft).detach()

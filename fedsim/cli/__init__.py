@@ -15,6 +15,7 @@ import typer
 
 from fedsim.config import load_experiment, override
 from fedsim.core.errors import AttackError, InputError, RunError, no_exit, visible
+from fedsim.core.process import tune_process
 from fedsim.runtimes import Runtime
 from fedsim.watching.settings import read_settings
 
@@ -376,6 +377,8 @@ def serve(
 
 def main(args: list[str] | None = None) -> None:
     COMMAND.set(shlex.join(["fedsim", *(sys.argv[1:] if args is None else args)]))
+    if args is None:
+        tune_process()
     try:
         app(args, prog_name="fedsim")
     except (InputError, RunError, OSError, MemoryError) as error:

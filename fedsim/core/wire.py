@@ -1,9 +1,13 @@
 """The names of the records in fedsim's Flower messages, and how tensors are read from them."""
 
+import functools
+import io
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from fedsim.core.errors import InputError
 from fedsim.core.tensors import Tensors
@@ -56,7 +60,22 @@ NOT_FINITE = "its update holds NaN or infinity"
 
 def unpack(record: Mapping[str, Any]) -> Tensors:
     """Return the tensors of an ``ArrayRecord``."""
-    return {key: torch.from_numpy(array.numpy()) for key, array in record.items()}
+    return {key: torch.from_numpy(_values(array)) for key, array in record.items()}
+
+
+def _values(array: Any) -> NDArray[Any]:
+    """Return an array's values. Parsing its header would take longer than training a small model, so it is compared."""
+    if array.dtype == "float32" and array.data.startswith(header := npy_header(array.shape)):
+        return np.frombuffer(array.data, np.float32, offset=len(header)).reshape(array.shape).copy()
+    values: NDArray[Any] = array.numpy()
+    return values
+
+
+@functools.lru_cache(4096)
+def npy_header(shape: tuple[int, ...]) -> bytes:
+    """Return the bytes with which NumPy begins an array of float32 in this `shape`."""
+    np.lib.format.write_array_header_1_0(file := io.BytesIO(), {"descr": "<f4", "fortran_order": False, "shape": shape})
+    return file.getvalue()
 
 
 def only_arrays(records: Mapping[str, Any]) -> tuple[str, Tensors]:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.clients.app import client_app
+from fedsim.clients.cohort import cohort_size
+from fedsim.clients.trainer import Trainer
 from fedsim.core.results import Guarantee, Round
 from fedsim.core.seeds import derive
 from fedsim.data.dataset import Rows
@@ -34,9 +36,10 @@ Launch = Callable[["SimulatedFederation", ServerConfig, Keep, Log], None]
 
 
 def launch_here(federation: "SimulatedFederation", config: ServerConfig, keep: Keep, log: Log) -> None:
-    run_local(
-        server_app(dataclasses.replace(config, at_once=1), keep, log), _client(federation, config), federation.nodes
-    )
+    model, settings = config.known.model, config.settings
+    server = server_app(dataclasses.replace(config, at_once=cohort_size(model, settings)), keep, log)
+    trainer = Trainer(model, config.known.task, settings)
+    run_local(server, functools.partial(_client(federation, config), trainer=trainer), federation.nodes, trainer)
 
 
 def launch_on_ray(federation: "SimulatedFederation", config: ServerConfig, keep: Keep, log: Log) -> None:

@@ -1,6 +1,5 @@
 """The local runtime runs both apps in this process."""
 
-import copy
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,12 +10,15 @@ from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
+from fedsim.clients.app import foresee
 from fedsim.clients.node import Node
+from fedsim.clients.trainer import Trainer
 from fedsim.core.errors import blame
 from fedsim.flower_compat.messages import (
     SUPERLINK_NODE_ID,
     ClientAppCallable,
     Run,
+    delivered,
     empty_run,
     error_reply,
     set_message_id,
@@ -43,6 +45,8 @@ class LocalGrid(Grid):
     """The local grid delivers a message by calling the ClientApp with that node's own context."""
 
     def __init__(self, app: ClientAppCallable, nodes: int, run_config: Mapping[str, Any] | None = None) -> None:
+        self.foresee: Callable[[list[Message]], object] = lambda messages: None
+        """This is shown the messages that are pushed together, before any of them is delivered."""
         set_sender(_RUN_ID, SUPERLINK_NODE_ID)
         self._app, self._run = app, empty_run(_RUN_ID)
         config = dict(run_config or {})
@@ -71,6 +75,7 @@ class LocalGrid(Grid):
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         replies = {}
+        self.foresee(messages := list(messages))
         for message in messages:
             key = next(self._ids)
             set_message_id(message, key)
@@ -85,15 +90,21 @@ class LocalGrid(Grid):
         return self.pull_messages(self.push_messages(messages))
 
     def _deliver(self, message: Message) -> Message:
-        own = copy.deepcopy(message)  # mods may change what they are sent; the arrays' bytes stay shared
         try:
-            return self._app(own, self.contexts[message.metadata.dst_node_id])
+            return self._app(delivered(message), self.contexts[message.metadata.dst_node_id])
         except Exception as error:  # as over a network: the server gets an error reply
             return error_reply(message, blame(error), raised=True)
 
 
-def run_local(server: ServerApp, make_client: MakeClient, nodes: Sequence[Node]) -> None:
+def run_local(
+    server: ServerApp, make_client: MakeClient, nodes: Sequence[Node], trainer: Trainer | None = None
+) -> None:
+    """Run both apps. Given the clients' `trainer`, those that are asked at once train together where they can."""
     grid = LocalGrid(make_client(lambda context: nodes[partition_of(context.node_id)]), len(nodes))
+    if trainer:
+        grid.foresee = lambda sent: foresee(
+            trainer, [(own, nodes[partition_of(own.metadata.dst_node_id)]) for own in sent]
+        )
     with quiet_flower():
         server(grid, grid.server_context)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.core.errors import RunError, blame
+from fedsim.core.products import QuickLinear
 from fedsim.core.tasks import Task
 from fedsim.data.dataset import Rows
 
@@ -16,7 +17,7 @@ def utilities(
 ) -> list[float]:
     """Return the model's `metric` on each of the `sets`. By default that is the task's utility, such as accuracy."""
     try:
-        with torch.no_grad():
+        with torch.no_grad(), QuickLinear():
             model = copy.deepcopy(model).eval()
             outputs = (_outputs(model, task, rows) for rows in sets)
             return [(metric or task.utility)(own, rows.labels) for own, rows in zip(outputs, sets, strict=True)]

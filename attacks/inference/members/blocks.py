@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedsim.core.products import product
+
 DAMPING = 0.01
 """The share of the mean eigenvalue that is added to each, in the first guess at the noise's shape."""
 BANDS = 1.5
@@ -73,13 +75,13 @@ class Outer(Gradients):
 
     def combine(self, weights: Tensor) -> Tensor:
         if self.deltas.shape[1] < self.inputs.shape[1]:
-            return (self.deltas * weights[:, None]).T @ self.inputs
-        return self.deltas.T @ (self.inputs * weights[:, None])
+            return product((self.deltas * weights[:, None]).T, self.inputs)
+        return product(self.deltas.T, self.inputs * weights[:, None])
 
     def products(self, matrix: Tensor) -> Tensor:
         if self.deltas.shape[1] < self.inputs.shape[1]:
-            return (self.inputs @ matrix.T).mul_(self.deltas).sum(1)
-        return (self.deltas @ matrix).mul_(self.inputs).sum(1)
+            return product(self.inputs, matrix.T).mul_(self.deltas).sum(1)
+        return product(self.deltas, matrix).mul_(self.inputs).sum(1)
 
     def squared(self) -> "Outer":
         return Outer(self.deltas.square(), self.inputs.square())
@@ -90,14 +92,14 @@ class Outer(Gradients):
     def covariances(self) -> tuple[Tensor, Tensor]:
         left = self.deltas * self.inputs.norm(dim=1, keepdim=True)
         right = self.inputs * self.deltas.norm(dim=1, keepdim=True)
-        return left.T @ left, right.T @ right
+        return product(left.T, left), product(right.T, right)
 
     def transformed(self, left: Tensor, right: Tensor) -> "Outer":
-        return Outer(self.deltas @ left, self.inputs @ right)
+        return Outer(product(self.deltas, left), product(self.inputs, right))
 
     def gram(self, other: Gradients) -> Tensor:
         assert isinstance(other, Outer)
-        return (self.deltas @ other.deltas.T).mul_(self.inputs @ other.inputs.T)
+        return product(self.deltas, other.deltas.T).mul_(product(self.inputs, other.inputs.T))
 
 
 class Formed(Gradients):
@@ -133,7 +135,7 @@ class Formed(Gradients):
 
     def gram(self, other: Gradients) -> Tensor:
         assert isinstance(other, Formed)
-        return self.matrices.flatten(1) @ other.matrices.flatten(1).T
+        return product(self.matrices.flatten(1), other.matrices.flatten(1).T)
 
 
 class Block:
@@ -189,7 +191,7 @@ class Block:
         for _ in range(steps):
             free = self._inward(self._completed - self._dual)
             residual = (free - predicted) * penalty / (self.precision + penalty)
-            moved = self.left @ (predicted + residual) @ self.right.T + self._dual
+            moved = product(product(self.left, predicted + residual), self.right.T) + self._dual
             self._completed = moved.clamp(*self.bounds)
             self._dual = moved - self._completed
         return residual
@@ -211,7 +213,7 @@ class Block:
         self.precision = 1 / (variance + floor * (self.power + 1e-4 * self.power.mean()) + TINY)
 
     def _inward(self, matrix: Tensor) -> Tensor:
-        return self.left.T @ matrix @ self.right
+        return product(product(self.left.T, matrix), self.right)
 
 
 def variance_components(squares: Tensor, shape: Tensor, steps: int = 12) -> tuple[float, float]:

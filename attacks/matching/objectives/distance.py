@@ -1,6 +1,6 @@
 """Measures how far the gradient of a guess is from the observed one. Every tensor leads with an axis of restarts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ from torch.autograd import Function
 from fedsim.attacks.analysis.estimate import GradientEstimate, Noise
 from fedsim.attacks.analysis.targets import TargetModel
 from fedsim.attacks.matching.parts import Objective, by_restart
+from fedsim.attacks.numerics.recording import Occasionally
 from fedsim.attacks.tracing.instrumented_model import Network, Pass
 from fedsim.attacks.tracing.linear_layers import Layer
 from fedsim.core.tensors import norm
@@ -32,12 +33,19 @@ class Term:
     """The `left` and `basis` for which ``target = left @ basis``, where its rank is low."""
 
     def __post_init__(self) -> None:
+        self.target, self._at_times = self.target.clone() if self.bounds else self.target, Occasionally(_IMPUTE_EVERY)
         self.square = torch.linalg.vector_norm(self.target, dtype=torch.float64).square()
 
-    def impute(self, guess: Tensor) -> None:
-        """Move each uncertain entry to the guess, as far as its interval allows (a step of EM)."""
-        self.target = guess.clamp_(self.bounds[0], self.bounds[1])
-        self.square = torch.linalg.vector_norm(self.target, dim=-1).double().square().sum()
+    def impute(self, guess: Callable[..., Tensor], *factors: Tensor) -> None:
+        """At times move each uncertain entry to the `guess` of the `factors`, within its interval (a step of EM)."""
+
+        @torch.no_grad()
+        def move() -> None:
+            torch.clamp(guess(*factors), self.bounds[0], self.bounds[1], out=self.target)
+            self.square.copy_(torch.linalg.vector_norm(self.target, dim=-1).double().square().sum())
+
+        if self.bounds:
+            self._at_times(move)
 
     def formed(self, guess: Tensor) -> Tensor:
         """Return ``⟨guess, target⟩`` and ``‖guess‖²``, as 2 × restarts."""
@@ -117,27 +125,22 @@ class Misfit(Objective):
         for layer in estimate.structure.layers:
             self.terms.append(Term(layer.augmented(gradient), list(map(layer.augmented, bounds)), self._factors(layer)))
         self.terms += [Term(gradient[key], [side[key] for side in bounds]) for key in estimate.structure.others]
-        self.scale = 1.0
+        self.scale = torch.ones((), device=estimate.device)
         """The factor by which the guess's gradient must be multiplied to fit, as last measured."""
-        self._calls = 0
 
     def __call__(self, seen: Pass, targets: TargetModel, progress: float = 1.0) -> Tensor:
         layers, restarts = self.estimate.structure.layers, self.restarts
         output_grads = targets.output_grads(seen.outputs, len(seen.batch) // restarts)
         gradients = seen.deltas(layers, output_grads, self.network.others)
-        refresh = self._calls % _IMPUTE_EVERY == 1
-        self._calls += 1
         products = []
         for index, (term, gradient) in enumerate(zip(self.terms, gradients, strict=True)):
             if index < len(layers) and layers[index].is_linear:
                 inputs, deltas = (by_restart(part, restarts) for part in (seen.rows(layers[index]), gradient))
-                if refresh and term.bounds:
-                    term.impute((self.scale * deltas[0].detach().T) @ inputs[0].detach())
+                term.impute(lambda left, right: (self.scale * left[0].T) @ right[0], deltas, inputs)
                 products.append(term.factored(deltas, inputs))
                 continue
             guess = self._convolution(layers[index], seen, gradient) if index < len(layers) else gradient[None]
-            if refresh and term.bounds:
-                term.impute(self.scale * guess[0].detach())
+            term.impute(torch.mul, self.scale, guess[0])
             products.append(term.formed(guess))
         return self._combine(*torch.stack(products, dim=2))
 
@@ -149,7 +152,8 @@ class Misfit(Objective):
             inner, square, target = inner * weights, square * weights, target * weights
         inner, square, target = inner.double().sum(1), square.double().sum(1) + 1e-30, target.sum()
         cosine = inner / (square * target).sqrt()
-        self.scale = (target / square[0]).sqrt().item() * max(cosine[0].item(), 0.1)
+        if self.terms[0].bounds:
+            self.scale.copy_((target / square[0].detach()).sqrt() * cosine[0].detach().clamp(min=0.1))
         if self.distance == "cosine":
             return 1 - cosine
         # Clipping or an unknown learning rate hides the scale, and the best one is then fitted.

@@ -3,8 +3,11 @@
 The defense destroys the weak directions that `Whitened` raises. The few strong ones survive, and are damped.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.autograd import Function
 
 from fedsim.attacks.analysis.estimate import GradientEstimate
 from fedsim.attacks.analysis.targets import TargetModel
@@ -43,7 +46,7 @@ class Bounded(Objective):
         gradients, misfits = seen.deltas(self.blocks, targets.output_grads(seen.outputs)), []
         for (layer, block), gradient in zip(self.blocks.items(), gradients, strict=True):
             rows, deltas = (by_restart(part, self.restarts) for part in (seen.rows(layer), gradient))
-            misfits.append(block.misfit(deltas.mT @ rows, FLOOR_FACTOR * anneal(self.floors, progress)))
+            misfits.append(_Outside.apply(deltas, rows, block, FLOOR_FACTOR * anneal(self.floors, progress)))
         return torch.stack(misfits).mean(0)
 
 
@@ -51,22 +54,50 @@ class _Block:
     def __init__(self, estimate: GradientEstimate, layer: Layer, powers: tuple[float, float]) -> None:
         assert estimate.intervals
         sides = [layer.augmented(own) for own in (estimate.gradient, estimate.intervals.low, estimate.intervals.high)]
-        self.target, self.low, self.high = ((side.double() / sides[0].double().norm()).float() for side in sides)
-        self.sent, self.powers = (self.target != 0).float(), powers
-        strong = decompose(self.target, STRONG).leading(STRONG)
+        target, low, high = ((side.double() / sides[0].double().norm()).float() for side in sides)
+        self.sent, self.powers, self.pulled = (target != 0).float(), powers, PULL * target
+        self.low, self.high = (1 - PULL) * low, (1 - PULL) * high
+        strong = decompose(target, STRONG).leading(STRONG)
         self.left, self.values, self.basis = strong.left.float(), strong.values.float(), strong.basis.float()
 
-    def misfit(self, guess: Tensor, floor: float) -> Tensor:
-        """Return the misfit of each restart, for a `guess` of restarts × outputs × inputs.
 
-        Without intervals and damping, it would be one minus the cosine.
-        """
-        guess = guess / (guess * self.sent).flatten(1).norm(dim=1).clamp(min=1e-30)[:, None, None]
-        outside = guess - guess.detach().clamp(self.low, self.high).lerp_(self.target, PULL)
-        ratios = 1 + (self.values / (floor * self.values[0])).square()
-        on_outputs, on_inputs = (ratios ** (-power / 2) for power in self.powers)
-        outside = outside + self.left * (on_outputs - 1) @ (self.left.T @ outside)
-        outside = outside + outside @ self.basis.T * (on_inputs - 1) @ self.basis
-        whole = 1 - (self.values.square() * (1 - (on_outputs * on_inputs).square())).sum()
-        misfit: Tensor = outside.square().sum((1, 2)) / (2 * whole)
+class _Outside(Function):
+    """Computes each restart's misfit for the gradient ``ΔᵀA``. For a whole update it is about one minus the cosine.
+
+    The misfit is ``Σ E∘(PEQ)`` for the errors ``E``, where ``P`` and ``Q`` differ from the identity only in the strong
+    directions. Written out, it and its derivative take few passes over the gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, deltas: Tensor, rows: Tensor, block: _Block, floor: float) -> Tensor:
+        guess = deltas.mT @ rows
+        kept = guess * block.sent
+        scale = torch.linalg.vector_norm(kept, dim=(1, 2), keepdim=True).clamp(min=1e-30).reciprocal()
+        guess.mul_(scale * (1 - PULL))
+        errors = guess.clamp(block.low, block.high).add_(block.pulled).sub_(guess, alpha=1 / (1 - PULL))
+        ratios = 1 + (block.values / (floor * block.values[0])).square()
+        on_outputs, on_inputs = (ratios**-power for power in block.powers)
+        whole = 1 - (block.values.square() * (1 - on_outputs * on_inputs)).sum()
+        left, basis = block.left * (on_outputs - 1), (on_inputs - 1)[:, None] * block.basis
+        along_left, plain = block.left.T @ errors, errors @ block.basis.T
+        along_basis = plain + left @ (along_left @ block.basis.T)
+        square = torch.linalg.vector_norm(errors, dim=(1, 2)).square()
+        square = square + (along_left.square().sum(2) * (on_outputs - 1)).sum(1)
+        square = square + (along_basis * plain * (on_inputs - 1)).sum((1, 2))
+        ctx.saved = deltas.detach(), rows.detach(), errors, kept, scale, whole, left, along_left, along_basis, basis
+        misfit: Tensor = square / (2 * whole)
         return misfit
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        deltas, rows, errors, kept, scale, whole, left, along_left, along_basis, basis = ctx.saved
+        toward_deltas = (rows @ errors.mT).baddbmm_(rows @ basis.T, along_basis.mT) + rows @ along_left.mT @ left.T
+        along = (toward_deltas * deltas).sum((1, 2), keepdim=True) * scale * scale
+        toward_rows = (deltas @ errors).baddbmm_(deltas @ left, along_left) + deltas @ along_basis @ basis
+        factor = -grad.view(-1, 1, 1) * scale / whole
+        return (
+            (toward_deltas - along * (rows @ kept.mT)) * factor,
+            (toward_rows - along * (deltas @ kept)) * factor,
+            None,
+            None,
+        )

@@ -5,9 +5,11 @@ a plain cosine hardly sees. Directions that the gradient lacks altogether weigh 
 """
 
 import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import Function
 
 from fedsim.attacks.analysis.estimate import GradientEstimate
 from fedsim.attacks.analysis.targets import TargetModel
@@ -46,6 +48,61 @@ class Whitener:
         length = values.norm() + 1e-300
         return outputs / length, inputs, self.left * (values / length) @ self.right.T
 
+    def metric(self, floor: float, powers: tuple[float, float]) -> "Metric":
+        """Return the inner product that this whitening gives."""
+        outputs, inputs, target = self.sides(floor, (2 * powers[0], 2 * powers[1]))
+        size = outputs.trace() / len(outputs)
+        square = ((self.left.T @ target) * self.right.T).sum(1) @ self.values
+        return Metric((outputs / size).float(), inputs.float(), (target / (size * square + 1e-300).sqrt()).float())
+
+
+class Metric(NamedTuple):
+    """The inner product ``⟨E, F⟩ = Σ E∘(PFQ)``."""
+
+    outputs: Tensor
+    """``P``, m×m."""
+    inputs: Tensor
+    """``Q``, d×d."""
+    target: Tensor
+    """``PGQ`` over the length of ``G``, m×d."""
+
+
+class _Cosine(Function):
+    """Computes the cosine of ``ΔᵀA`` with ``G`` in a `Metric`, for each restart, without forming ``ΔᵀA``.
+
+    Its product with ``G`` is ``Σ Δ∘(A(PGQ)ᵀ)``, and its square is ``Σ (ΔPΔᵀ)∘(AQAᵀ)``. The derivative reuses all but
+    one of the large products.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, deltas: Tensor, rows: Tensor, metric: Metric) -> Tensor:
+        white_deltas, white_rows, toward_deltas = deltas @ metric.outputs, rows @ metric.inputs, rows @ metric.target.T
+        delta_gram, row_gram = white_deltas @ deltas.mT, white_rows @ rows.mT
+        square = (delta_gram * row_gram).sum((1, 2), keepdim=True).clamp(min=1e-36)
+        inner = (deltas * toward_deltas).sum((1, 2), keepdim=True)
+        ctx.saved = (
+            deltas.detach(),
+            metric,
+            white_deltas,
+            white_rows,
+            toward_deltas,
+            delta_gram,
+            row_gram,
+            inner,
+            square,
+        )
+        return (inner * square.rsqrt()).flatten()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        deltas, metric, white_deltas, white_rows, toward_deltas, delta_gram, row_gram, inner, square = ctx.saved
+        factor, shrink = grad.view(-1, 1, 1) * square.rsqrt(), -inner / square
+        return (
+            toward_deltas.baddbmm(shrink * row_gram, white_deltas).mul_(factor),
+            (deltas @ metric.target).baddbmm_(shrink * delta_gram, white_rows).mul_(factor),
+            None,
+        )
+
 
 class Whitened(Objective):
     """Measures the mean whitened cosine misfit over the linear layers, at a floor that sinks over the search."""
@@ -60,16 +117,14 @@ class Whitened(Objective):
     ) -> None:
         self.whiteners = {x: Whitener(x.augmented(estimate.gradient), estimate.noise) for x in layers}
         self.restarts, self.powers, self.floors, self.floor = restarts, powers, floors, math.nan
-        self._sides: list[list[Tensor]] = []
+        self._metrics: list[Metric] = []
 
     def __call__(self, seen: Pass, targets: TargetModel, progress: float) -> Tensor:
         floor = anneal(self.floors, progress)
         if not abs(math.log(floor / self.floor)) < 0.2:
-            sides = (whitener.sides(floor, self.powers) for whitener in self.whiteners.values())
-            self.floor, self._sides = floor, [[a.div(a.norm()).float(), b.float(), c.float()] for a, b, c in sides]
+            self.floor, self._metrics = floor, [own.metric(floor, self.powers) for own in self.whiteners.values()]
         gradients, misfits = seen.deltas(self.whiteners, targets.output_grads(seen.outputs)), []
-        for layer, gradient, (outputs, inputs, target) in zip(self.whiteners, gradients, self._sides, strict=True):
+        for layer, gradient, metric in zip(self.whiteners, gradients, self._metrics, strict=True):
             rows, deltas = (by_restart(part, self.restarts) for part in (seen.rows(layer), gradient))
-            guess = ((deltas @ outputs).mT @ (rows @ inputs)).flatten(1)
-            misfits.append(1 - guess @ target.flatten() / guess.norm(dim=1).clamp(min=1e-30))
+            misfits.append(1 - _Cosine.apply(deltas, rows, metric))
         return torch.stack(misfits).mean(0)

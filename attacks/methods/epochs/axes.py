@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedsim.attacks.tracing.linear_layers import Layer
+from fedsim.core.products import product
 from fedsim.core.tensors import Tensors
 
 MAX_AXES = 1024
@@ -32,10 +33,10 @@ class Axes:
     """The layer whose inputs they span, and at which the coordinates enter the model. None means the model's inputs."""
 
     def coordinates(self, records: Tensor) -> Tensor:
-        return records.flatten(1) @ self.basis.T
+        return product(records.flatten(1), self.basis.T)
 
     def lifted(self, coordinates: Tensor) -> Tensor:
-        return (coordinates @ self.basis).view(-1, *self.shape)
+        return product(coordinates, self.basis).view(-1, *self.shape)
 
     def reduced(self, tensors: Tensors) -> Tensors:
         """Return weights, or an update, with the entry's matrix in these coordinates."""

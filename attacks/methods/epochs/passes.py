@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from fedsim.attacks.tracing.intercept import DROPOUTS, Call, intercept
 from fedsim.attacks.tracing.linear_layers import Layer, with_bias_column
 from fedsim.attacks.tracing.surrogate_gradients import Softness, soft_relu
+from fedsim.core.products import linear, product
 from fedsim.core.tensors import Tensors
 
 DROPOUT_BLUR = 0.5
@@ -37,7 +37,7 @@ class Factors:
 
     def gradient(self) -> Tensor:
         """Return the sum of the records' gradients, as ``[G, g]``."""
-        matrix = self.deltas.T @ self.inputs
+        matrix = product(self.deltas.T, self.inputs)
         return torch.cat([matrix, self.deltas.sum(0)[:, None]], 1) if self.bias else matrix
 
     def weighted(self, weights: Tensor) -> "Factors":
@@ -124,7 +124,7 @@ class _Run:
         if key:
             entry = self.probe.stand_in is not None and key == self.probe.layers[0].weight
             self.inputs[key], given = self.records if entry else call.input, call.arguments()
-            self.preactivations[key] = F.linear(self.inputs[key], given["weight"], given["bias"])
+            self.preactivations[key] = linear(self.inputs[key], given["weight"], given["bias"])
             return self.preactivations[key].clone()  # the model may go on in place
         if name == "batch_norm" and call.arguments()["training"]:
             return _normalised(call, self.batches)

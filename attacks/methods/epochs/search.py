@@ -46,7 +46,7 @@ class Fit:
             if progress * (search.refits + 1) >= refits + 1:
                 refits += 1
                 self.calibrate(on_guesses=True)
-            self._step(own, progress)
+            self.step(own, progress)
             if progress >= 1 - AVERAGED:
                 averaged += 1
                 mean.lerp_(self.inputs.values, 1 / averaged)
@@ -121,7 +121,8 @@ class Fit:
         points = zip(own.clients.path, own.clients.batches(), strict=True)
         return [self.probe.factors(records, weights, at_outputs, batches, softness) for weights, batches in points]
 
-    def _step(self, own: Round, progress: float) -> None:
+    def step(self, own: Round, progress: float) -> None:
+        """Move the guesses toward the update of one round."""
         search, clients = self.search, own.clients
         rows = slice(None) if len(own.rows) == len(self.inputs.values) else own.rows
         inputs, targets = (unknowns.values[rows].detach().requires_grad_() for unknowns in (self.inputs, self.targets))

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedsim.core.products import product
+
 MAX_AXES = 384
 """The most axes of a covariance that are kept, where it has more than twice as many. The rest share one variance."""
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
@@ -31,7 +33,7 @@ class Covariance:
         width = rows.shape[1]
         rows = rows / (rows.square().mean() * len(rows)).sqrt().clamp(min=1e-30)
         if width <= 2 * MAX_AXES:
-            variances, axes = torch.linalg.eigh((rows.T @ rows).double())
+            variances, axes = torch.linalg.eigh(product(rows.T, rows).double())
             return cls(axes.flip(1).to(rows), variances.flip(0).clamp(min=0).to(rows), 0.0)
         _, values, axes = torch.svd_lowrank(rows, min(MAX_AXES, len(rows) // 2 + 1), niter=1)
         return cls(axes, values.square(), max(0.0, width - values.square().sum().item()) / (width - len(values)))
@@ -39,7 +41,7 @@ class Covariance:
     def power(self, exponent: float, damping: float) -> "Symmetric":
         rest = (self.rest + damping) ** exponent
         scaled = self.axes * ((self.variances + damping) ** exponent - rest * (self.rest > 0))
-        return Symmetric(scaled, self.axes.T, rest) if self.rest else Symmetric(scaled @ self.axes.T)
+        return Symmetric(scaled, self.axes.T, rest) if self.rest else Symmetric(product(scaled, self.axes.T))
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,14 @@ class Symmetric:
 
     def after(self, matrix: Tensor) -> Tensor:
         """Return `matrix` times this one."""
-        product = matrix @ self.first
-        return product if self.second is None else torch.addmm(matrix, product, self.second, beta=self.diagonal)
+        along = product(matrix, self.first)
+        return along if self.second is None else product(along, self.second).add_(matrix, alpha=self.diagonal)
+
+    def before(self, matrix: Tensor) -> Tensor:
+        """Return this one times `matrix`."""
+        if self.second is None:
+            return product(self.first, matrix)
+        return product(self.first, product(self.second, matrix)).add_(matrix, alpha=self.diagonal)
 
     def diagonal_entries(self) -> Tensor:
         return self.first.diag() if self.second is None else (self.first * self.second.T).sum(1) + self.diagonal
@@ -71,7 +79,7 @@ class Kronecker:
         return cls(deltas.power(exponent, damping), inputs.power(exponent, damping))
 
     def __call__(self, matrix: Tensor) -> Tensor:
-        return self.left.after(self.right.after(matrix).T).T
+        return self.left.before(self.right.after(matrix))
 
     def diagonal_entries(self) -> Tensor:
         return torch.outer(self.left.diagonal_entries(), self.right.diagonal_entries())
@@ -88,11 +96,13 @@ def noise_variance(update: Tensor, deltas: Covariance, inputs: Covariance) -> fl
 def orthogonalised(matrix: Tensor, iterations: int) -> Tensor:
     """Return `matrix` with its singular values drawn toward 1."""
     if len(matrix) > matrix.shape[1]:
-        return orthogonalised(matrix.T, iterations).T
+        return orthogonalised(matrix.T.contiguous(), iterations).T
     matrix, (linear, cubic, quintic) = matrix / matrix.norm().clamp(min=1e-30), _NEWTON_SCHULZ
     for _ in range(iterations):
-        gram = matrix @ matrix.T
-        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
+        gram = product(matrix, matrix.T)
+        factor = product(gram, gram).mul_(quintic).add_(gram, alpha=cubic)
+        factor.diagonal().add_(linear)
+        matrix = product(factor, matrix)
     return matrix
 
 

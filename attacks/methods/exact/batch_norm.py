@@ -124,7 +124,8 @@ class CentredUnmixing:
         error, best = 1.0, mixing[0]
         for _ in deadline.over(range(self.attempts)):
             mixing.data.copy_(torch.linalg.qr(torch.randn(mixing.shape))[0])
-            minimise(objective, [Variable(mixing, self.lr, rescale)], self.steps * max(16, samples) // 16, deadline)
+            steps = self.steps * max(16, samples) // 16
+            minimise(objective, [Variable(mixing, self.lr, rescale)], steps, deadline, replay=True)
             sizes, margins = (own.detach() for own in undone())
             errors = ((sizes * (margins < 0)).sum((1, 2)) / sizes.sum((1, 2))).nan_to_num(1.0)
             if errors.min() < error:

@@ -121,6 +121,7 @@ class CoordinateMatching:
             return loss, misfit, deltas
 
         variables = [Variable(raw, self.lr / max(samples, 8) ** 0.25), *targets.variables]
-        minimise(lambda progress: evaluate(progress)[:2], variables + factors.network.mask_variables(), steps, deadline)
+        variables += factors.network.mask_variables()
+        minimise(lambda progress: evaluate(progress)[:2], variables, steps, deadline, replay=True)
         _, misfit, deltas = evaluate(1.0)
         return Matched(torch.addmm(centre, raw.detach(), spread).double(), deltas.detach(), misfit.item())

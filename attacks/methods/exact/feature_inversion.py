@@ -114,7 +114,7 @@ class FeatureInversion:
                 seen
             ) if below and progress > self.gradient_from else loss, misfit
 
-        minimise(objective, [dct_inputs.variable, places], deadline.steps, deadline)
+        minimise(objective, [dct_inputs.variable, places], deadline.steps, deadline, replay=True)
         return dct_inputs.inputs().detach()
 
 
@@ -137,7 +137,7 @@ def _labels(factors: LayerFactorization, coordinates: Tensor, deadline: Deadline
         misfit = (F.normalize(returned, eps=1e-30) - implied).square().sum()
         return misfit, misfit
 
-    minimise(objective, [Variable(outputs, 0.2)], 100, deadline)
+    minimise(objective, [Variable(outputs, 0.2)], 100, deadline, replay=True)
     return read_labels(factors.estimate, seen, outputs)
 
 

@@ -53,7 +53,7 @@ class Ica:
                 1
             ], torch.ones(1)
 
-        minimise(objective, [Variable(raw, self.lr)], self.steps, deadline)
+        minimise(objective, [Variable(raw, self.lr)], self.steps, deadline, replay=True)
         coordinates: Tensor = (raw.detach() @ whiten).double()
         weights, shortest = coordinates @ factors.last, coordinates.norm(dim=1) / (3 * factors.size)
         return coordinates / torch.maximum(weights.abs(), shortest).copysign(weights)[:, None]

@@ -44,6 +44,8 @@ class Exact(Method):
 
     crowded: NonNegativeFloat = 0.22
     """Beyond this many samples a live unit, unmixing from a random start finds nothing, and matching must lead."""
+    sparse: NonNegativeFloat = 0.1
+    """Up to this many samples a live unit, a quarter of the steps usually separates them all, and is tried first."""
     roomy: NonNegativeFloat = 0.25
     """Up to this many samples a live unit, unmixing alone usually finds every row of a table."""
     hopeless: NonNegativeFloat = 0.7
@@ -199,6 +201,10 @@ class Exact(Method):
         """Return the separation, and then what matching found on the way, which is better near the capacity."""
         factors = unmixer.factors
         if not by_matching or factors.rank == 1:
+            if factors.spectrum.clean and factors.sharp and factors.rank <= self.sparse * unmixer.units:
+                quick = unmixer.separate(unmixer.random(), _steps(factors) // 4, deadline.share(0.2))
+                if ((quick := _finish(unmixer, quick, deadline)).errors < SOLVED).all():
+                    return [quick]
             rough = unmixer.separate(unmixer.random(), _steps(factors), deadline.share(0.7))
             return [_finish(unmixer, rough, deadline)]
         matched = unmixer.adopt(
@@ -225,7 +231,7 @@ def _with_labels(estimate: GradientEstimate, inputs: torch.Tensor, deadline: Dea
     def objective(_: float) -> tuple[torch.Tensor, torch.Tensor]:
         return (value := misfit(network.forward(inputs), targets)), value
 
-    minimise(objective, [*targets.variables, *network.mask_variables()], LABEL_STEPS, deadline)
+    minimise(objective, [*targets.variables, *network.mask_variables()], LABEL_STEPS, deadline, replay=True)
     return Candidate(inputs.detach(), targets.decode(seen))
 
 

@@ -137,7 +137,7 @@ class Unmixer:
         variables = [Variable(raw, settings.warm_lr if warm else settings.lr, _unit_columns)]
         if agreement:
             variables += [Variable(outputs, 0.1, _unit_rows), *factors.network.mask_variables()]
-        minimise(objective, variables, steps, deadline)
+        minimise(objective, variables, steps, deadline, replay=True)
         mixing = raw if frozen is None else torch.where(frozen, start, raw)
         return self.assess(mixing.detach(), outputs.detach() if agreement else None)
 
@@ -154,7 +154,7 @@ class Unmixer:
 
         lr = self.settings.refine_lr
         variables = [Variable(raw, lr, _unit_columns), Variable(outputs, 2 * lr, _unit_rows)]
-        minimise(objective, variables + self.factors.network.mask_variables(), steps, deadline)
+        minimise(objective, variables + self.factors.network.mask_variables(), steps, deadline, replay=True)
         return self.assess(raw.detach(), outputs.detach())
 
     def polish(self, start: Unmixed, deadline: Deadline) -> Unmixed:

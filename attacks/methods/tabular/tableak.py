@@ -79,6 +79,8 @@ class TabLeak(Method):
     """The number of steps in which output deltas are fitted to rows that are being compared."""
     final_misfit: NonNegativeFloat = 2e-3
     """With a smaller misfit, further generations have nothing to add."""
+    least_gain: Share = 0.03
+    """A generation is the last if it lowers the misfit by less than this share, and another search did as well."""
     exact: Exact = Exact()
     """The exact recovery that is tried before the search and after it."""
 
@@ -148,10 +150,13 @@ class _Search:
             finite = [result for result in results if math.isfinite(result[0])]
             if not finite:
                 raise AttackError("the search among the rows turned NaN or infinite")
+            before = best[0] if best else math.inf
             best = min([*finite, *([best] if best else [])], key=lambda result: result[0])
             voters += [(misfit, own) for misfit, own, _ in finite]
             aligned = torch.stack([self._aligned(own, best[1]) for _, own in voters[-3 * self.searches :]])
-            if best[0] < self.settings.final_misfit or not deadline.left:
+            stalled = sorted(misfit for misfit, _ in voters)[:2][-1] * (1 - self.settings.least_gain) < best[0]
+            stalled &= best[0] > (1 - self.settings.least_gain) * before
+            if best[0] < self.settings.final_misfit or stalled or not deadline.left:
                 break
             rows, labels = self._offspring(best[1], best[2], self._agreement(aligned, best[1]).mean(1))
         assert best
@@ -175,7 +180,7 @@ class _Search:
             misfit = measure(network.forward(rows), deltas, 1.0)
             return misfit, misfit
 
-        minimise(objective, deltas.variables, self.settings.judge_steps, deadline)
+        minimise(objective, deltas.variables, self.settings.judge_steps, deadline, replay=True)
         return objective(1.0)[1].nan_to_num(math.inf).item()
 
     def _generations(self, steps: int) -> int:
@@ -186,7 +191,7 @@ class _Search:
         usual = 3 * steps / self.settings.generation_steps
         work = self.searches * self.samples * self.estimate.structure.cost * len(self.rounds)
         least = min(usual, 1 if self.estimate.noise_regime > Noise.SEVERE else 3)
-        return max(1, round(max(least, usual / max(1, work / QUICK))))
+        return 1 if self.estimate.drowned else max(1, round(max(least, usual / max(1, work / QUICK))))
 
     def _first_labels(self) -> TargetModel:
         """Return the first labels. Half the searches start from the counts, and half with every label in doubt."""
@@ -216,9 +221,8 @@ class _Search:
         misfit(0.0, 0.0)  # makes any dropout masks
         masks = [variable for network, _ in self.rounds for variable in network.mask_variables()]
         moved = Variable(rows, settings.lr * (settings.warm_lr_scale if warm else 1), self.feasible.project)
-        minimise(
-            objective, [moved, *labels.variables, *masks], min(deadline.steps, self.settings.generation_steps), deadline
-        )
+        steps = min(deadline.steps, self.settings.generation_steps)
+        minimise(objective, [moved, *labels.variables, *masks], steps, deadline, replay=True)
         return misfit(1.0, 0.0).detach()
 
     def _offspring(self, rows: Tensor, values: Tensor, trust: Tensor) -> tuple[Tensor, TargetModel]:

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from fedsim.core.errors import InputError, RunError, blame
 from fedsim.core.plugins import import_as, imported_files
+from fedsim.core.process import tune_process
 
 _LARGE = 2**16
 """The size in bytes from which a tensor goes into the shared file."""
@@ -88,6 +89,7 @@ _state: list[Any] = []
 
 
 def _start(files: Mapping[str, Path], message: bytes, parent: int) -> None:
+    tune_process()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     _state.append(functools.cache(functools.partial(_unpack, dict(files), message)))
