@@ -1,6 +1,5 @@
 """Makes an attack of a method: it examines the update, sets the budget, runs the method and checks the result."""
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -21,6 +20,9 @@ from fedsim.attacks.method import Method, tunable
 from fedsim.attacks.numerics.arithmetic import arithmetic
 from fedsim.attacks.numerics.deadline import Deadline, Journal
 from fedsim.attacks.stages import attempt
+from fedsim.config.base import DeviceName
+from fedsim.core.devices import find_device
+from fedsim.core.errors import InputError
 from fedsim.core.observation import Observation, Reconstruction
 from fedsim.core.spaces import examples
 from fedsim.core.transcript import Transcript
@@ -44,11 +46,11 @@ EXPLAINED = 0.01
 TOO_COSTLY = "there are too many records for a search on this model"
 
 
-def _known_device(name: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
-        raise ValueError(f"expected auto, cpu, cuda or cuda:N, not {name!r}")
-    if name.startswith("cuda") and int(name.partition(":")[2] or 0) >= torch.cuda.device_count():
-        raise ValueError(f"this machine has no {name}")
+def _present(name: str) -> str:
+    try:
+        find_device(name)
+    except InputError as error:
+        raise ValueError(str(error)) from error
     return name
 
 
@@ -88,7 +90,7 @@ class BuiltinAttack:
     """The number of steps of gradient matching. The default follows from the size of the model and of the batch."""
     seconds: PositiveFloat | None = None
     """The time after which the attack stops with its best so far. The result then depends on the machine's speed."""
-    device: Annotated[str, AfterValidator(_known_device)] = "auto"
+    device: Annotated[DeviceName, AfterValidator(_present)] = "auto"
     """The device that the attack runs on. By default it is a GPU if there is one."""
 
     def reconstruct(self, observation: Observation) -> Reconstruction:
@@ -109,8 +111,7 @@ class BuiltinAttack:
         journal = deadline.journal
         if self.seconds:
             journal.hard_stop = Deadline(deadline.at + max(MIN_GRACE, GRACE * self.seconds))
-        recurrent = any(isinstance(module, torch.nn.RNNBase) for module in observation.model.modules())
-        with arithmetic(self._device(), recurrent=recurrent):
+        with arithmetic(self._device(), observation.model):
             result = search(deadline) or _no_guess(observation)
         explains = result.residual is not None and result.residual <= MAX_RESIDUAL
         cut_short = result.cut_short or (None if explains else _interruption(journal))
@@ -168,7 +169,7 @@ class BuiltinAttack:
         )
 
     def _device(self) -> torch.device:
-        return torch.device({"auto": "cuda" if torch.cuda.is_available() else "cpu"}.get(self.device, self.device))
+        return find_device(self.device)
 
     def _examine(self, observation: Observation, deadline: Deadline) -> Rounds:
         device = self._device()

@@ -86,7 +86,7 @@ class Products(TorchDispatchMode):
 def step(options):
     def row(case):
         transcript, cpu = simulate(options.data, CASES[case][1], options.seeds[0]).transcript, torch.device("cpu")
-        with arithmetic(cpu, recurrent=False):
+        with arithmetic(cpu, transcript[0].model):
             fit = Problem(Epochs(), transcript, cpu).fit()
             with Products() as seen:
                 fit.step(fit.rounds[0], 0.5)

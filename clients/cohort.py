@@ -18,6 +18,7 @@ from torch.autograd import Function
 from fedsim.clients.node import Node
 from fedsim.clients.training import local_update
 from fedsim.config import Federation
+from fedsim.core.devices import find_device
 from fedsim.core.tasks import Task
 from fedsim.core.tensors import Tensors
 
@@ -33,6 +34,7 @@ def cohort_size(model: nn.Module, settings: Federation) -> int:
     owners = [layer for layer in model.modules() if list(layer.parameters(recurse=False))]
     plain = all(type(layer) is nn.Linear for layer in owners) and all(own.requires_grad for own in model.parameters())
     usual = settings.precision == "float32" and not settings.cut and settings.timeout >= Federation().timeout
+    usual = usual and find_device(settings.device).type == "cpu"
     size = min(MAX_CLIENTS, MAX_ENTRIES // max(1, sum(own.numel() for own in model.parameters())))
     return size if plain and usual and size >= MIN_CLIENTS and not list(model.buffers()) else 1
 

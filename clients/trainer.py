@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from contextlib import nullcontext
 
+import torch
 from torch import nn
 
 from fedsim.clients.cohort import Cohorts
@@ -12,6 +13,7 @@ from fedsim.clients.dp_sgd import PrivateModel
 from fedsim.clients.node import Node
 from fedsim.clients.training import local_update
 from fedsim.config import Federation
+from fedsim.core.devices import computing_on, find_device
 from fedsim.core.seeds import seeded
 from fedsim.core.tasks import Task
 from fedsim.core.tensors import Tensors, padded, trainable
@@ -26,11 +28,15 @@ class Trainer:
     @functools.cached_property
     def scratch(self) -> nn.Module:
         """A copy of the model, whose weights are those that were last loaded."""
-        return copy.deepcopy(self._model)
+        return copy.deepcopy(self._model).to(self._device)
+
+    @functools.cached_property
+    def _device(self) -> torch.device:
+        return find_device("cpu" if self._settings.cut else self._settings.device)
 
     @functools.cached_property
     def _private(self) -> PrivateModel:
-        return PrivateModel(self._model, self._task)
+        return PrivateModel(self.scratch, self._task)
 
     def update(self, node: Node, weights: Tensors, server_round: int, proximal_mu: float = 0.0) -> Tensors:
         """Return the node's update before its list of defenses. Its guard may raise `Refusal`."""
@@ -38,8 +44,9 @@ class Trainer:
         model = self._private.model if node.budget else self.scratch
         backward = self._private.backward(node.budget, node.entropy) if node.budget else None
         if node.budget and node.guard:  # or the guard would count the made-up samples of this probe
-            self._private.takes_batches(node.rows.inputs[:1], node.rows.labels[:1])
-        with node.guard.watching(weights) if node.guard else nullcontext():
+            first = node.rows[:1]
+            self._private.takes_batches(first.inputs.to(self._device), first.labels.to(self._device))
+        with computing_on(self._device), node.guard.watching(weights) if node.guard else nullcontext():
             update = local_update(model, weights, batches, self._settings, self._task.loss, backward, proximal_mu)
         return self._padded(node, update)
 

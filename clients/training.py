@@ -49,14 +49,16 @@ def local_update(
     """Compute the gradient (FedSGD) or the change of the weights (FedAvg), and the change of the buffers.
 
     A parameter that no batch used is left out. With a `private` gradient the buffers are too, since no accountant
-    covers them. `loss` is the task's. `proximal_mu` is the weight of FedProx's proximal term.
+    covers them. `loss` is the task's. `proximal_mu` is the weight of FedProx's proximal term. The work is done on
+    the model's device, and the update is on the CPU.
     """
-    weights = rounded(weights, settings.precision)
+    device = next(model.parameters()).device
+    weights = {key: value.to(device) for key, value in rounded(weights, settings.precision).items()}
     model.load_state_dict(weights, strict=False)  # frozen weights are not sent
     training = LocalTraining(**settings.optimizing())
     optimizer = training.make_optimizer(model.parameters()) if settings.algorithm == "fedavg" else None
     used = set[str]()
-    for inputs, labels in batches:
+    for inputs, labels in ((inputs.to(device), labels.to(device)) for inputs, labels in batches):
         model.zero_grad()
         if private:
             private(inputs, labels)
@@ -78,7 +80,7 @@ def local_update(
             update[key] = state[key] - weights[key]
         elif parameter.grad is not None:
             update[key] = parameter.grad
-    return update
+    return {key: value.cpu() for key, value in update.items()}
 
 
 def _backward(model: nn.Module, inputs: Tensor, labels: Tensor, loss: Loss, precision: str) -> None:
@@ -86,7 +88,7 @@ def _backward(model: nn.Module, inputs: Tensor, labels: Tensor, loss: Loss, prec
     if precision == "float32":
         loss(model(inputs), labels).backward()
         return
-    with torch.autocast("cpu", getattr(torch, precision.removesuffix("-mixed"))):
+    with torch.autocast(inputs.device.type, getattr(torch, precision.removesuffix("-mixed"))):
         outputs = model(inputs)
     loss(outputs.float(), labels).backward()
     gradients = {key: own.grad for key, own in model.named_parameters() if own.grad is not None}

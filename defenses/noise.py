@@ -45,7 +45,7 @@ def gaussian(like: Tensor, entropy: bool) -> Tensor:
     With `entropy` each comes from the operating system, since a seed of torch's has only 32 bits.
     """
     if not entropy:
-        return torch.randn_like(like)
+        return torch.randn_like(like, device="cpu").to(like.device)  # so a seed means the same on every device
     bits = np.frombuffer(os.urandom(8 * like.numel()), dtype=np.uint64) >> np.uint64(12)
     normal: Tensor = torch.special.ndtri(torch.from_numpy((bits + 0.5) / 2**52))
     return normal.view(like.shape).to(like)

@@ -70,3 +70,39 @@ WRITERS = {
     "table": write_table,
     "image": write_image,
 }
+
+
+def write_regression(folder):
+    write_table(folder)
+    return 'data={source="patients.csv", label="age", task="regression"}', "model={args={hidden=[32]}}"
+
+
+def write_multilabel(folder):
+    inputs = np.random.default_rng(0).normal(size=(240, 12))
+    np.savez(folder / "findings.npz", x=inputs, y=(inputs[:, :3] > 0.3).astype(int))
+    return 'data={source="findings.npz", task="multilabel"}', "model={args={hidden=[32]}}"
+
+
+def write_segmentation(folder):
+    pixels = digits(600)[0][:120, :, 3:11, 3:11].numpy()
+    np.savez(folder / "strokes.npz", x=pixels, y=(pixels[:, 0] > pixels.max() / 2).astype(int))
+    return 'data={source="strokes.npz", task="segmentation"}', 'model={name="unet", args={widths=[4, 8]}}'
+
+
+def write_autoencoder(folder):
+    write_image(folder)
+    return 'data={source="pictures.npz", task="autoencoder"}', "model={args={hidden=[32]}}"
+
+
+def write_next_token(folder):
+    write_text(folder)
+    return 'data={source="notes.tsv", task="next_token", text="note"}', 'model={name="transformer", args={width=32}}'
+
+
+TASKS = {
+    "regression": write_regression,
+    "multilabel": write_multilabel,
+    "segmentation": write_segmentation,
+    "autoencoder": write_autoencoder,
+    "next_token": write_next_token,
+}

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from fedsim.config.base import Component, Table
+from fedsim.config.base import Component, DeviceName, Table
 
 MAX_CLIENTS = 100_000
 MAX_STEPS = 1_000_000
@@ -32,6 +32,7 @@ class Federation(Table):
     momentum: float = Field(default=0.0, ge=0, lt=1)
     weight_decay: float = Field(default=0.0, ge=0)
     precision: Literal["float32", "bfloat16", "float16", "bfloat16-mixed"] = "float32"
+    device: DeviceName = "cpu"
     strategy: Component | None = None
 
     @model_validator(mode="before")

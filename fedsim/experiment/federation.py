@@ -146,9 +146,9 @@ class SimulatedFederation:
         logs, rounds = list[RoundLog](), list[Round]()
 
         def log(entry: RoundLog) -> None:
-            accuracy = (
-                utilities(entry.model, spec.public.task, [spec.data.test])[0] if evaluate and entry.model else None
-            )
+            accuracy = None
+            if evaluate and entry.model:
+                (accuracy,) = utilities(entry.model, spec.public.task, [spec.data.test], device=config.settings.device)
             rounds.append(self._round(entry, accuracy))
             logs.append(entry)
 

@@ -17,9 +17,9 @@ from fedsim.attacks.analysis.targets import SoftLabels
 from fedsim.attacks.matching.objectives.distance import Misfit
 from fedsim.attacks.matching.objectives.local_training import replay
 from fedsim.attacks.numerics import deadline
-from fedsim.attacks.numerics.arithmetic import full_float32
 from fedsim.attacks.numerics.low_rank import decompose
 from fedsim.attacks.tracing.instrumented_model import Network
+from fedsim.core.devices import full_float32
 from fedsim.core.errors import AttackError
 from fedsim.core.spaces import ArraySpace
 from fedsim.defenses import Clip, Prune

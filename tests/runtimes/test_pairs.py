@@ -1,4 +1,4 @@
-"""Every pair of data kind, algorithm and defense works, or is refused before training with the reason."""
+"""Every pair of data kind or task, algorithm, defense and threat works, or is refused early with the reason."""
 
 import itertools
 import json
@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from kinds import WRITERS
+from kinds import TASKS, WRITERS
 
 DEFENSES = {
     "prune": 'client=[{name="prune", keep=0.2}]',
@@ -19,17 +19,24 @@ DEFENSES = {
 }
 ALGORITHMS = {"fedsgd": "", "fedavg": ", local_steps=2", "split": ""}
 AXES = (WRITERS, ALGORITHMS, DEFENSES)
+GUARDED = DEFENSES | {"guard": 'client=[{name="guard"}]'}
+THREATS = {
+    "released": ["adversary.released=true"],
+    "members": ["adversary.members=true", "adversary.reference=false"],
+    "tamper": ["adversary.tamper=true"],
+}
 
 
-def refusal(kind, algorithm, defense):
-    if algorithm == "split" and kind in ("text", "graph"):
+def refusal(kind, algorithm, defense, threat=None):
+    if algorithm == "split" and kind in ("text", "graph", "next_token"):
         return "not for text or graphs"
-    return "cannot apply" if algorithm == "split" and defense in ("central", "withhold", "dp_sgd", "secure") else None
+    unsplit = ("central", "withhold", "dp_sgd", "secure", "guard")
+    return "cannot apply" if algorithm == "split" and defense in unsplit else None
 
 
-def covering():
-    """Few triples that hold every pair. A pair that can work is in a triple that does."""
-    triples, covered = list(itertools.product(*AXES)), set()
+def covering(axes=AXES):
+    """Few combinations that hold every pair. A pair that can work is in a combination that does."""
+    triples, covered = list(itertools.product(*axes)), set()
     random.Random(0).shuffle(triples)
     for stage in ([t for t in triples if not refusal(*t)], triples):
         while fresh := max((set(itertools.combinations(t, 2)) - covered for t in stage), key=len):
@@ -42,12 +49,12 @@ def settings(folder, kind, algorithm, defense):
     federation = f'federation={{clients=2, rounds=1, batch_size=2, algorithm="{algorithm}"{ALGORITHMS[algorithm]}}}'
     adversary = 'adversary={attacks=[{name="auto", steps=4}], targets=1, stress_test=false, released=false, canaries=4}'
     return [
-        *WRITERS[kind](folder),
+        *(WRITERS | TASKS)[kind](folder),
         federation,
         adversary,
         "adversary.save_observations=false",
         "adversary.members=false",
-        f"policies.p.{DEFENSES[defense]}",
+        f"policies.p.{GUARDED[defense]}",
     ]
 
 
@@ -73,3 +80,21 @@ def test_real_records_of_every_kind_are_tested(run, tmp_path, kind):
         tests = [policy["members"], policy["members"]["tested_alone"], policy["final_model"]]
         assert [test["failure"] for test in (*tests, *policy["attributes"].values())] == [None] * 4
         assert policy["members"]["auc"] > 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", list(covering((TASKS, ALGORITHMS, GUARDED, THREATS))), ids="-".join)
+def test_every_task_under_every_threat(fedsim, experiment, tmp_path, case):
+    changes = [*settings(tmp_path, *case[:3]), *THREATS[case[3]]]
+    flags = [part for change in changes for part in ("--set", change)]
+    outcome = fedsim("run", experiment, "--out", tmp_path / "out", "--jobs", 1, *flags)
+    if reason := refusal(*case):
+        assert (outcome.status, reason in outcome.err) == (2, True), outcome.err
+        return
+    assert outcome.status == 0, outcome.err
+    text = (tmp_path / "out/results.json").read_text()
+    assert "crashed" not in text
+    assert "failed with" not in text
+    for policy in json.loads(text)["policies"].values():
+        assert ([attempt["failure"] for attempt in policy["attempts"]], policy["failures"]) == ([None], [])
+        assert policy[{"tamper": "tampered"}.get(case[3], case[3])] or case[1] == "split"

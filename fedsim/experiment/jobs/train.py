@@ -81,11 +81,12 @@ class Train:
             model = spec.model(self.repeat, self.policy)
             trained = federation.run(model, keep, attacked=attacked, evaluate=True, launch=launch, transcripts=write)
             tests = [spec.data.test, *(client.test for client in spec.data.clients)]
-            overall, *sites = utilities(trained.model, spec.public.task, tests)
+            device = federation.resolved.federation.device
+            overall, *sites = utilities(trained.model, spec.public.task, tests, device=device)
             utility = None
             if metric := spec.experiment.scoring.metric:
                 chosen = functools.partial(measure, metric, spec.public.task)
-                (utility,) = utilities(trained.model, spec.public.task, tests[:1], chosen)
+                (utility,) = utilities(trained.model, spec.public.task, tests[:1], chosen, device)
         diverged = find_divergence(spec.model(self.repeat, self.policy), trained.model, trained.rounds, spec.data.test)
         if federation.resolved.sharing and not any(entry.clients for entry in trained.rounds):
             raise RunError("secure aggregation halted in every round, as too few clients were left.")

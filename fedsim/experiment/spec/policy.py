@@ -10,6 +10,7 @@ from torch import nn
 
 from fedsim.clients.node import Masking
 from fedsim.config import Experiment, Federation, Policy
+from fedsim.core.devices import find_device
 from fedsim.core.errors import InputError, users_code
 from fedsim.core.tensors import fault, floating
 from fedsim.defenses import Defenses, Factories, Prune, Withhold, build_defenses, check_withheld, defend
@@ -86,6 +87,7 @@ class ResolvedPolicy:
 
         This uses the defenses up, since they may keep state.
         """
+        find_device(self.federation.device)
         self.budget(min(sizes))
         state = floating(model.state_dict())
         chain = [*self.defenses.client, *self.defenses.server_each, *self.defenses.server_mean]
