@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from fedsim.attacks.analysis.estimate import GradientEstimate, Noise, Rounds
-from fedsim.attacks.analysis.targets import FreeDeltas, target_model
+from fedsim.attacks.analysis.targets import SoftLabels, target_model
 from fedsim.attacks.candidate import Candidate
 from fedsim.attacks.inference.residual import MAX_RESIDUAL, measured
 from fedsim.attacks.matching.objectives.trajectory import has_trajectory
@@ -74,7 +74,7 @@ class Turn:
 
 def _worth_replaying(estimate: GradientEstimate) -> bool:
     known = estimate.protocol.lr and 1 < (estimate.protocol.steps or 0) <= MAX_UNROLLED
-    clear = estimate.noise_regime <= Noise.MODERATE and target_model(estimate) is not FreeDeltas
+    clear = estimate.noise_regime <= Noise.MODERATE and target_model(estimate) is SoftLabels
     return bool(known) and clear and not has_trajectory(estimate)
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import torch
 from pydantic import AfterValidator, InstanceOf, PositiveFloat, PositiveInt
 
-from fedsim.attacks.analysis.estimate import GradientEstimate, Rounds
+from fedsim.attacks.analysis.estimate import MAX_SAMPLES, GradientEstimate, Rounds
 from fedsim.attacks.analysis.pipeline import estimate_gradient
 from fedsim.attacks.auto import Auto, dispatch, transcript_method
 from fedsim.attacks.candidate import Candidate
@@ -60,6 +60,8 @@ def _too_few(estimate: GradientEstimate, found: Candidate) -> str | None:
     Fewer guesses alone do not show that: a search for all of them returns equal samples only once.
     """
     protocol, guesses = estimate.protocol, len(found.inputs)
+    if not (protocol.samples or protocol.held) and estimate.samples == MAX_SAMPLES:
+        return f"it searched for only {MAX_SAMPLES} samples, and there may be more"
     known = protocol.samples or (protocol.held if estimate.exceeds_max_batch else estimate.samples) or 0
     if found.capped and found.sure is not None and guesses >= known:  # `epochs` had a guess for each, but no search
         return TOO_COSTLY
@@ -163,7 +165,6 @@ class BuiltinAttack:
             inputs=inputs,
             labels=first.task.targets_for(inputs, found.labels),
             sure=found.sure,
-            confidence=found.confidence,
             residual=found.residual,
             cut_short=TOO_COSTLY if found.capped else None,
         )

@@ -37,6 +37,8 @@ class OneHotIds:
     """The ids that each column may hold, by its place among the inputs."""
     lookups: Sequence[Lookup]
     """The lookups, with a row for each of those `values`."""
+    capped: bool = False
+    """Whether more ids than `MAX_VALUES` may be in use in some column."""
 
     @classmethod
     def of(cls, observations: Sequence[Observation], samples: int | None) -> "OneHotIds | None":
@@ -47,15 +49,16 @@ class OneHotIds:
         every = {place: torch.arange(column.count) for place, column in space.ids.items()}
         lookups = find_lookups(first.model, space.snap(torch.zeros(1, *space.shape))[0], every.items())
         energies = _energies(observations, {own.table for own in lookups if own.table})
-        values = {}
+        values, capped = {}, False
         for place, ids in every.items():
             own = [energies[at.table][at.rows] for at in lookups if at.column == place and at.table in energies]
             energy = torch.stack(own).sum(0) if own else torch.ones(len(ids))  # a frozen table shows nothing
             sharing = len({at.column for at in lookups if at.table in {b.table for b in lookups if b.column == place}})
             most = min(MAX_VALUES, 2 * samples * max(1, sharing) if samples and own else MAX_VALUES)
             used = int((energy > UNUSED * energy.max()).sum())
+            capped |= used > most == MAX_VALUES
             values[place] = energy.topk(max(1, min(most, used))).indices.sort().values
-        return cls(space, values, [replace(own, rows=own.rows[values[own.column]]) for own in lookups])
+        return cls(space, values, [replace(own, rows=own.rows[values[own.column]]) for own in lookups], capped)
 
     @functools.cached_property
     def relaxed(self) -> TableSpace:
@@ -106,7 +109,8 @@ class OneHotIds:
     def restored(self, found: Reconstruction) -> Reconstruction:
         shown = ", ".join(f"{len(ids):,} of {self.space.ids[place].name}" for place, ids in self.values.items())
         notes = (f"Searched among the ids whose embeddings moved: {shown}.", *found.notes)
-        return replace(found, inputs=self.ids(found.inputs), templates=None, notes=notes)
+        cut_short = found.cut_short or (f"it searched among only {MAX_VALUES:,} ids" if self.capped else None)
+        return replace(found, inputs=self.ids(found.inputs), templates=None, notes=notes, cut_short=cut_short)
 
 
 def _energies(observations: Iterable[Observation], tables: set[str]) -> Tensors:

@@ -5,6 +5,7 @@ python benchmarks/devices.py DATA [--device cuda] [--only exact,epochs,training]
 
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -83,13 +84,15 @@ def timed(work):
     return work(), time.perf_counter() - start
 
 
-def single(name, made, settings):
+def single(name, made, settings, device):
+    settings = settings | {"device": device}
     guess, seconds = timed(lambda: run_attack(build_attack(name, settings), made.observation))
     found = score(kind_of(made.space), guess, made.truth, made.decoys).score
     return found.recovered / len(made.truth), found.quality, seconds, "crashed" in " ".join(guess.notes)
 
 
-def whole_epochs(run, settings):
+def whole_epochs(run, settings, device):
+    settings = settings | {"device": device}
     guess, seconds = timed(lambda: attack_transcript(build_attack("epochs", settings), run.transcript))
     seen, records = run.transcript[0], Rows.join([run.members, run.outsiders])
     found = score_many(kind_of(seen.space), guess, records.inputs[None], records.labels, len(run.members), seen.task)
@@ -117,12 +120,12 @@ def rows(options, failed):
         return title, *figures, f"{seconds / theirs[2]:.1f}"
 
     for name in (own for own in makers if own in wanted):
-        yield row(f"`{name}`", lambda device, n=name, made=makers[name](): single(n, made, steps | {"device": device}))
+        yield row(f"`{name}`", partial(single, name, makers[name](), steps))
     for key in ("adult", "adam", "mnist") if "epochs" in wanted else ():
         run = simulate(options.data, CASES[key][1], seed)
-        yield row(f"`epochs`: {CASES[key][0]}", lambda device, own=run: whole_epochs(own, steps | {"device": device}))
+        yield row(f"`epochs`: {CASES[key][0]}", partial(whole_epochs, run, steps))
     for title, policy in {"": {}, " with DP-SGD": {"dp_sgd": {"sigma": 0.5}}}.items() if "training" in wanted else ():
-        yield row(f"Training the cnn{title}", lambda device, own=policy: training(options.data, own, device))
+        yield row(f"Training the cnn{title}", partial(training, options.data, policy))
 
 
 if __name__ == "__main__":

@@ -5,19 +5,18 @@ from contextlib import nullcontext
 from typing import Any
 
 from flwr.app import ArrayRecord, Context, Message, MessageType
-from pydantic import ValidationError
 
 from fedsim.clients.node import Masking
 from fedsim.clients.same_model import remember
 from fedsim.clients.secagg import answer_stage, hold_back, is_stage
 from fedsim.config import Policy
 from fedsim.core import wire
-from fedsim.core.errors import InputError, explain
+from fedsim.core.errors import InputError, validating
 from fedsim.core.tensors import changed_by, fault, floating
 from fedsim.defenses import Defenses, Prune, build_defenses, check_withheld, defend, may_add_noise
 from fedsim.defenses.accounting import entry_exponent
 from fedsim.defenses.guard import Refusal
-from fedsim.flower_compat.messages import ClientAppCallable, Mod, error_reply
+from fedsim.flower_compat.messages import ClientAppCallable, Mod, error_reply, kind_of
 
 
 def defense_mod(defenses: Sequence[Mapping[str, Any]], *, secure_aggregation: bool = False) -> Mod:
@@ -28,10 +27,8 @@ def defense_mod(defenses: Sequence[Mapping[str, Any]], *, secure_aggregation: bo
     With `secure_aggregation` the change leaves only masked, for a server whose `defense_grid` has ``shares``. Metrics
     in the reply, such as a training loss, pass as they are, and no ε covers them.
     """
-    try:
+    with validating():
         policy = Policy.model_validate({"client": [dict(defense) for defense in defenses]})
-    except ValidationError as error:
-        raise InputError(explain(error)) from error
     return chain_mod(build_defenses(policy, {}, entropy=True), secure_aggregation=secure_aggregation)
 
 
@@ -44,7 +41,7 @@ def chain_mod(defenses: Defenses, *, secure_aggregation: bool, answer: ClientApp
     whole = secure_aggregation or any(map(may_add_noise, chain))  # or the keys tell which branches the rows took
 
     def mod(message: Message, context: Context, train: ClientAppCallable) -> Message:
-        if message.metadata.message_type.partition(".")[0] != MessageType.TRAIN:
+        if kind_of(message) != MessageType.TRAIN:
             return train(message, context)
         if secure_aggregation and is_stage(message):
             return answer(message, context)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fedsim.config import DpSgd, Federation
 from fedsim.core.errors import InputError
+from fedsim.core.local_training import LocalTraining
 from fedsim.core.results import Guarantee
 from fedsim.core.seeds import derive
 from fedsim.defenses.accounting import gaussian_epsilon
@@ -76,7 +77,7 @@ class Budget:
         """
         if federation.algorithm == "fedavg" and federation.optimizer != "sgd":
             return federation.lr * math.sqrt(self.steps) if self.sigma else 0.0
-        gains = [sum(federation.momentum**i for i in range(min(left + 1, 1000))) for left in range(self.steps)]
+        gains = LocalTraining(**federation.optimizing()).sgd_gains(self.steps)
         response = 1.0 if federation.one_batch else federation.lr * math.hypot(*gains)
         return self.sigma * self.settings.max_norm / self.batch * response
 

@@ -17,13 +17,13 @@ LOSS_ERROR, MASS_ERROR = 0.02, 1e-5
 """The errors that discretising the privacy loss may make in ε and in δ. Both are added to the result."""
 
 
-def gaussian_ceiling(mu: float, false_positives: float = FALSE_POSITIVES) -> float:
+def gaussian_ceiling(mu: float) -> float:
     """Return the most that any attack finds under a Gaussian mechanism whose sensitivity over its noise is `mu`."""
-    return float(ndtr(ndtri(false_positives) + mu))
+    return float(ndtr(ndtri(FALSE_POSITIVES) + mu))
 
 
 @functools.cache
-def sampled_gaussian_ceiling(sigma: float, rate: float, steps: int, false_positives: float = FALSE_POSITIVES) -> float:
+def sampled_gaussian_ceiling(sigma: float, rate: float, steps: int) -> float:
     """Return the most that any attack finds after so many steps of DP-SGD.
 
     Opacus gives the distribution of the privacy loss Y (Gopi, Lee and Wutschitz, 2021). For every ε an attack finds at
@@ -45,5 +45,5 @@ def sampled_gaussian_ceiling(sigma: float, rate: float, steps: int, false_positi
     losses, masses = composed.domain.ts[usable][::-1], composed.pmf[usable][::-1].clip(min=0)
     with np.errstate(over="ignore", invalid="ignore"):
         deltas = masses.cumsum() - np.exp(losses) * (masses * np.exp(-losses)).cumsum()
-        bounds = np.exp(losses + LOSS_ERROR) * false_positives + deltas + MASS_ERROR
+        bounds = np.exp(losses + LOSS_ERROR) * FALSE_POSITIVES + deltas + MASS_ERROR
     return float(np.nanmin(bounds, initial=1.0))

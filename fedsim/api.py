@@ -12,13 +12,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 import pandas as pd
-from pydantic import ValidationError
 from torch import Tensor, nn
 
 from fedsim.attacks import Attack, build_attack, run_attack
 from fedsim.capture import describe_text, observe_update
 from fedsim.config import Experiment, read_document
-from fedsim.core.errors import InputError, explain, suggest
+from fedsim.core.errors import InputError, suggest, validating
 from fedsim.core.gallery import load_gallery
 from fedsim.core.losses import Loss, find_loss
 from fedsim.core.observation import Reconstruction
@@ -120,10 +119,8 @@ def run(
     for table, key, value in (("data", "source", data), ("model", "name", model), ("model", "loss", loss)):
         if value is not None:
             document[table] = document.get(table, {}) | {key: _name(value)}
-    try:
+    with validating():
         settings = Experiment.model_validate(document)
-    except ValidationError as error:
-        raise InputError(explain(error)) from error
     factory = functools.partial(copy.deepcopy, model) if isinstance(model, nn.Module) else model
     where = Runtime(runtime, address, Path(root_certificates) if root_certificates else None)
     base, title = (file.parent, file.stem) if file else (Path(), "experiment")

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from pydantic import ValidationError
 from torch import nn
 
 from fedsim.core.checkpoints import as_tensors, keyed, read_checkpoint
-from fedsim.core.errors import InputError, explain
+from fedsim.core.errors import InputError, validating
 from fedsim.core.losses import Loss, build_loss, find_loss
 from fedsim.core.observation import Observation, UpdateMetadata
 from fedsim.core.plugins import HUB
@@ -130,10 +129,8 @@ def observe_update(
     if not any(value.any() for value in update.values()):
         cause = "is all zero" if after is None else f"equals {names[1]}"
         raise InputError(f"{names[0]} {cause}, so there is no update to attack.")
-    try:
+    with validating():
         protocol = UpdateMetadata(sends="gradient" if after is None else "difference", **training)
-    except ValidationError as error:
-        raise InputError(explain(error)) from error
     loss = fit_loss(loss, find_loss(loss), lambda: model, space)
     return Observation(model=model, update=update, space=space, protocol=protocol, loss=loss)
 

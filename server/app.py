@@ -3,16 +3,12 @@
 Outside it, a client is known by its client index, from 0, and never by its node.
 """
 
-import functools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from flwr.app import ArrayRecord, Context, Message, RecordDict
 from flwr.serverapp import Grid, ServerApp
-from flwr.serverapp.strategy import Strategy
-from torch import nn
 
 from fedsim.config import Federation
 from fedsim.core import wire
@@ -78,26 +74,7 @@ class ServerConfig:
         return replace(self, threat=threat, attacked=rounds, same_inputs=False, transcripts=None, evaluations=1)
 
 
-class StrategyFactory(Protocol):
-    def __call__(
-        self,
-        model: nn.Module,
-        settings: Federation,
-        defenses: Defenses,
-        *,
-        weights: Mapping[int, float],
-        seed: int,
-        log: Callable[[RoundLog], None],
-    ) -> Strategy:
-        """Return a strategy for the nodes in `weights`. It must call `log` with the new model after every round."""
-
-
-def server_app(
-    config: ServerConfig,
-    keep: Callable[[Capture], None],
-    log: Callable[[RoundLog], None],
-    make_strategy: StrategyFactory = Averaging,
-) -> ServerApp:
+def server_app(config: ServerConfig, keep: Callable[[Capture], None], log: Callable[[RoundLog], None]) -> ServerApp:
     app, model, settings, defenses = ServerApp(), config.known.model, config.settings, config.defenses
 
     @app.main()
@@ -143,8 +120,7 @@ def server_app(
             entry = replace(entry, model=entry.model if due else None, mean=None, masked=masked)
             log(replace(entry, accepted=accepted, refused=refused, parts=parts))
 
-        make = functools.partial(Averaging, flower=flower) if flower else make_strategy
-        strategy = make(model, settings, defenses, weights=weights, seed=config.seed, log=end_round)
+        strategy = Averaging(model, settings, defenses, weights=weights, seed=config.seed, log=end_round, flower=flower)
         if config.sharing:
             grid = SecureSum(config.sharing, weights, state, config.seed).wrap(wiretap.tap(grid), context)
         if isinstance(settings.cut, str):

@@ -9,14 +9,13 @@ from typing import Any
 
 from flwr.app import ArrayRecord, Context, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
-from pydantic import ValidationError
 
 from fedsim.config import Policy
 from fedsim.core import wire
-from fedsim.core.errors import InputError, RunError, explain
+from fedsim.core.errors import InputError, RunError, validating
 from fedsim.core.tensors import Tensors, changed_by, fault, floating
 from fedsim.defenses import Defenses, build_defenses, check_withheld
-from fedsim.flower_compat.messages import SUPERLINK_NODE_ID, error_reply, is_legacy
+from fedsim.flower_compat.messages import SUPERLINK_NODE_ID, error_reply, is_legacy, kind_of
 from fedsim.flower_compat.secagg import RECORD_KEY_CONFIGS
 from fedsim.server.grids import Relay, Send
 from fedsim.server.replies import read_counts
@@ -40,10 +39,8 @@ def defense_grid(
     `shares`, the sum is taken by SecAgg+, and clients need ``defense_mod(..., secure_aggregation=True)``.
     """
     secure = None if shares is None and threshold is None else {"shares": shares, "threshold": threshold}
-    try:
+    with validating():
         policy = Policy.model_validate({"server": list(map(dict, defenses)), "secure_aggregation": secure})
-    except ValidationError as error:
-        raise InputError(explain(error)) from error
     built, settings = build_defenses(policy, {}, entropy=True), policy.secure_aggregation
     if settings and not settings.shares:
         raise InputError("threshold goes with shares.")
@@ -72,7 +69,7 @@ class Defended:
         return Relay(self.grid, self.exchange)
 
     def exchange(self, sent: list[Message], send: Send) -> Iterable[Message]:
-        if not sent or sent[0].metadata.message_type.partition(".")[0] != MessageType.TRAIN:
+        if not sent or kind_of(sent[0]) != MessageType.TRAIN:
             return send(sent)
         if len(sent) == 1 and is_legacy(sent[0]) and threading.current_thread() is not self.thread:
             raise RunError(

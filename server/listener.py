@@ -20,6 +20,7 @@ from fedsim.core.seeds import derive, seeded
 from fedsim.core.spaces import examples
 from fedsim.core.tensors import Tensors, fault, floating
 from fedsim.defenses import Defense, Noise, describe, effect_of
+from fedsim.flower_compat.messages import configured, kind_of
 from fedsim.models.split import Front, forget, front_keys
 from fedsim.server.follower import Follower
 from fedsim.server.grids import Relay
@@ -101,7 +102,7 @@ class Listener:
         """Let the threat model tamper with the requests, and note them before a simulated client may empty them."""
         if not (requests := list(filter(_trains, messages))):
             return messages
-        config = {key: v for record in requests[0].content.config_records.values() for key, v in record.items()}
+        config = configured(requests[0])
         number, group, lr = config.get(wire.ROUND), requests[0].metadata.group_id, config.get("lr")
         number = number if isinstance(number, int) else int(group) if group.isdecimal() else self._round + 1
         if number != self._round:
@@ -337,4 +338,4 @@ class _Tapped(Relay):
 
 
 def _trains(message: Message) -> bool:
-    return message.has_content() and message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
+    return message.has_content() and kind_of(message) == MessageType.TRAIN

@@ -12,10 +12,9 @@ from typing import Any, Literal
 import torch
 from flwr.app import Message
 from flwr.serverapp import Grid
-from pydantic import ValidationError
 from torch import nn
 
-from fedsim.core.errors import InputError, explain
+from fedsim.core.errors import InputError, validating
 from fedsim.core.files import write_whole
 from fedsim.core.losses import Loss, find_loss
 from fedsim.core.observation import Observation, UpdateMetadata
@@ -60,10 +59,8 @@ def record(
         archive = Archive(model, space.shape, space.dtype)
     if sends not in ("weights", "difference", "gradient") or clients < 1:
         raise InputError('sends must be "weights", "difference" or "gradient", and clients at least 1.')
-    try:
+    with validating():
         protocol = UpdateMetadata(sends="gradient" if sends == "gradient" else "difference", **training)
-    except ValidationError as error:
-        raise InputError(explain(error)) from error
     known = Observation(model=model, update={}, space=space, protocol=protocol, loss=find_loss(loss))
     folder = _private_folder(Path(out).expanduser().resolve())
 

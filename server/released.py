@@ -22,15 +22,20 @@ MAX_ERROR = 0.01
 
 
 class ReleasedModels:
-    """This holds the last three released models, beginning with the initial one."""
+    """This holds the last two released models, beginning with the initial one."""
 
     def __init__(self, model: nn.Module, settings: Federation, undo: Undo | None = None) -> None:
         self._undo, self._undone = undo, Tensors()
-        self._settings, self._states = settings, deque([separate(changing_state(model))], maxlen=3)
+        self._settings, self._states = settings, deque([separate(changing_state(model))], maxlen=2)
+        self._earlier: Tensors = {}
+        """Each tensor's last step before this round's, which momentum repeats in part. An empty round takes none."""
         self._parameters = dict(model.named_parameters())
         self._keys = [*self._parameters, *(key for key, _ in model.named_buffers())]
 
     def add(self, model: nn.Module, server_round: int = 0) -> None:
+        if self._settings.momentum and self._settings.one_batch:
+            steps = {key: value - self._states[0][key] for key, value in floating(self._states[-1]).items()}
+            self._earlier |= {key: step for key, step in steps.items() if step.any()}
         self._states.append(separate(changing_state(model)))
         if self._undo:
             steps = {key: value - self.before[key] for key, value in floating(self._states[-1]).items()}
@@ -56,7 +61,7 @@ class ReleasedModels:
             return {key: self._undone[key] for key in self._keys if key in self._undone and self._undone[key].any()}
         if settings.one_batch and settings.optimizer == "sgd":
             for key in step.keys() & self._parameters:
-                velocity = settings.momentum * (before[key] - self._states[0][key])
+                velocity = settings.momentum * self._earlier.get(key, 0.0)
                 step[key] = (velocity - step[key]) / settings.lr - settings.weight_decay * before[key]
         return step
 

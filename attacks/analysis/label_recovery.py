@@ -60,7 +60,9 @@ def count_labels(estimate: GradientEstimate, network: Network, samples: int) -> 
     first guess.
     """
     if (granted := estimate.observation.labels) is not None:
-        return Counts(granted[torch.arange(samples) * len(granted) // samples].to(estimate.device))
+        return Counts(
+            granted[torch.arange(samples) * len(granted) // samples].to(estimate.device), sure=len(granted) == samples
+        )
     with torch.no_grad():
         seen = network.forward(estimate.feasible.typical(_RANDOM_PROBES))
     spread, prediction = torch.std_mean(seen.outputs.softmax(1).double(), dim=0)

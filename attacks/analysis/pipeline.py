@@ -58,7 +58,7 @@ def estimate_gradient(observation: Observation, device: torch.device, note: Note
         if parameter[tiny := parameter.abs() < 1e-20].any():  # or frozen weights would be copied for nothing
             parameter.data.masked_fill_(tiny, 0)
     update = {key: value.to(device) for key, value in floating(observation.update).items()}
-    sent = {key: value for key, value in update.items() if key in parameters}
+    sent = {key: update[key] for key in parameters if key in update}  # in the model's order, whatever the file's
     if not any(value.any() for value in sent.values()):
         raise AttackError("the update holds no gradient of any parameter")
     rounding = find_rounding(protocol, sent, dict(observation.model.named_parameters(remove_duplicate=False)))

@@ -23,6 +23,7 @@ from fedsim.attacks.analysis.label_recovery import output_layer, solve_deltas
 from fedsim.attacks.analysis.targets import (
     FreeDeltas,
     OwnInputs,
+    SoftLabels,
     TargetModel,
     guess_targets,
     seems_reversed,
@@ -139,7 +140,7 @@ class Matching(Method):
             hull = "affine" if clean else "none"
         possible = {
             "trajectory": self.distance == "cosine" and self.masked and not self.per_layer and has_trajectory(estimate),
-            "unroll": target_model(estimate) is not FreeDeltas,
+            "unroll": target_model(estimate) is SoftLabels,
         }
         return replace(self, hull=hull, local_steps=local_steps if possible.get(local_steps) else "midpoint")
 

@@ -54,13 +54,17 @@ class Campaign:
             tried = self._rehearsed[kind]
             self._hunts[target] = _Hunt(Hunter(self.ground, quarry), [own for own in tried if not own.refused] or tried)
         hunt = self._hunts[target]
-        if hunt.barren >= PATIENCE or not hunt.answered:
+        hunt.barren += not hunt.answered  # a client may have dropped out, but one with a guard has refused
+        if hunt.barren >= PATIENCE or (not hunt.answered and any(own.refused for own in self._tried(hunt))):
             hunt.place, hunt.barren = hunt.place + 1, 0
         with seeded(self._seed, "traps", repr(target), hunt.used.total()):
             weights = hunt.hunter.aim(hunt.current.design)
         hunt.used[hunt.current.design] += 1
         hunt.answered = False
         return weights
+
+    def _tried(self, hunt: _Hunt) -> list[Rehearsed]:
+        return next(own for own in self._rehearsed.values() if hunt.designs[0] in own)
 
     def silence(self) -> Tensors:
         """Return the weights for the clients that are to add nothing to a secure sum."""
@@ -86,7 +90,7 @@ class Campaign:
         notes = [
             f"Set {name} in {ground.anatomy.trapped.name} for {rounds} round(s)." for name, rounds in designs.items()
         ]
-        tried = next(own for own in self._rehearsed.values() if hunt.designs[0] in own)
+        tried = self._tried(hunt)
         if refused := sum(own.refused for own in tried):
             notes.append(f"In rehearsal, the guard refused {refused} of {len(tried)} designs.")
         return Reconstruction(

@@ -63,7 +63,7 @@ class Ground:
 
     def __getitem__(self, which: slice) -> "Ground":
         """Return the ground with only some of the stand-ins."""
-        records = Reference(self.records.inputs[which], self.records.labels[which])
+        records = self.records.take(which)
         return replace(self, records=records, features=self.features[which])
 
     @property

@@ -13,7 +13,7 @@ from fedsim.attacks.numerics.optimize import Variable
 from fedsim.attacks.tracing.fast_ops import Constant
 from fedsim.attacks.tracing.intercept import DROPOUTS, Call, intercept, pair
 from fedsim.attacks.tracing.linear_layers import Layer, Structure, normalise_batch, with_bias_column
-from fedsim.attacks.tracing.surrogate_gradients import Softness, soft_max_pool, soft_relu
+from fedsim.attacks.tracing.surrogate_gradients import Softness, soft_max_pool, soft_rectifier, soft_relu
 from fedsim.core.tensors import Tensors
 
 _RECTIFIERS = ("relu", "relu6", "leaky_relu", "prelu", "gelu", "silu", "mish", "elu", "softplus", "hardswish")
@@ -180,10 +180,7 @@ class _Run:
                 return call().contiguous(memory_format=torch.channels_last)
             return self._layer(call, layer) if layer else call()
         if name in ("relu", "leaky_relu") and softness:
-            slope = call.arguments().get("negative_slope", 0.0)
-            if call.in_place:
-                return call.input.copy_(soft_relu(call.input.clone(), slope, softness))
-            return soft_relu(call.input, slope, softness)
+            return soft_rectifier(call, softness)
         if name == "prelu" and softness and len(call.args) == 2:
             slopes = call.args[1].view(-1, *[1] * (call.input.ndim - 2))
             return torch.lerp(soft_relu(call.input, 0.0, softness), call.input, slopes)

@@ -59,6 +59,11 @@ class Call:
     def in_place(self) -> bool:
         return bool(self.kwargs.get("inplace")) or self.function.__name__.partition(".")[0].endswith("_")
 
+    @property
+    def normalises_batch(self) -> bool:
+        """Whether this is BatchNorm in training mode."""
+        return self.name == "batch_norm" and bool(self.arguments()["training"])
+
     def arguments(self) -> dict[str, Any]:
         """Return the arguments after the input by name, defaults included, for the operations that attacks know."""
         defaults = _FUNCTIONAL_NORM if self.function is F.batch_norm else _SIGNATURES[self.name]

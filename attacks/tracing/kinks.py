@@ -104,7 +104,5 @@ class _Kink(Function):
         if not torch.is_grad_enabled():  # The search's own derivative is wanted, and not the client's deltas.
             return ctx.smooth(z, deltas), None, None, None
         (exact,) = torch.autograd.grad(ctx.outputs, ctx.inputs, deltas, create_graph=True)
-        if not ctx.gain:
-            return exact, None, None, None
         smooth = ctx.smooth(z, ctx.gain * deltas.detach())
         return exact + (smooth - smooth.detach()), None, None, None

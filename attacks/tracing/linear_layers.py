@@ -105,7 +105,7 @@ def find_structure(model: nn.Module, observed: Collection[str], space: Space, ba
         if call.name in DROPOUTS:
             kept *= 1 - call.dropout_rate()
             return call.input
-        training = call.name == "batch_norm" and call.arguments()["training"]
+        training = call.normalises_batch
         result = normalise_batch(call) if training else call()
         keys = [names[id(tensor)] for tensor in call.tensors() if id(tensor) in names]
         if isinstance(result, Tensor | tuple) and not isinstance(result, torch.Size):

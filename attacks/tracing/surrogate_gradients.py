@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.nn import functional as F
 
+from fedsim.attacks.tracing.intercept import Call
+
 SPREAD_SAMPLE = 256
 """The rows from which a unit's spread is estimated, where a batch has at least twice as many."""
 
@@ -27,6 +29,14 @@ def soft_relu(z: Tensor, slope: float, softness: Softness) -> Tensor:
     """
     result: Tensor = _SoftRelu.apply(z, slope, softness)
     return result
+
+
+def soft_rectifier(call: Call, softness: Softness) -> Tensor:
+    """Make a model's call of a ReLU, leaky or not and in place or not, as `soft_relu`."""
+    slope = call.arguments().get("negative_slope", 0.0)
+    if call.in_place:
+        return call.input.copy_(soft_relu(call.input.clone(), slope, softness))
+    return soft_relu(call.input, slope, softness)
 
 
 class _SoftRelu(Function):

@@ -40,7 +40,7 @@ class Step:
 
     @property
     def normalises_batch(self) -> bool:
-        return self.call.name == "batch_norm" and bool(self.call.arguments()["training"])
+        return self.call.normalises_batch
 
     def name_of(self, argument: object) -> str | None:
         """Return the name that the model has for an `argument`, if it is a parameter or a buffer."""
@@ -121,7 +121,7 @@ class Tape:
 
 
 def _make(call: Call, handle: Handler) -> Any:
-    if call.name == "batch_norm" and call.arguments()["training"]:
+    if call.normalises_batch:
         return normalise_batch(call)
     if call.name == "view" and not call.input.is_contiguous():
         return Call(call.function, (call.input.contiguous(), *call.args[1:]), call.kwargs)()

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedsim.config import load_experiment, override
+from fedsim.config import Experiment, load_experiment, override
 from fedsim.core.errors import AttackError, InputError, RunError, no_exit, visible
 from fedsim.core.process import tune_process
 from fedsim.runtimes import Runtime
@@ -125,15 +125,20 @@ def run(
     experiment = load_experiment(file, settings or ()).only(policy or ())
     where = Runtime(runtime.value, address, root_certificates)
 
-    from fedsim.experiment.run import Request, check_run, check_trained, start_run
-    from fedsim.experiment.run_folder import load_results
+    from fedsim.experiment.run import Request, check_run, start_run
     from fedsim.report.terminal import Screen
 
     request = Request(experiment, file.parent, file.stem, runtime=where, jobs=jobs, command=COMMAND.get())
     if check:
         check_run(request, Screen())
         return
-    folder = start_run(request, Screen(), out=out, resume=resume)
+    _finish(start_run(request, Screen(), out=out, resume=resume), experiment, redact)
+
+
+def _finish(folder: Path, experiment: Experiment, redact: bool) -> None:
+    from fedsim.experiment.run import check_trained
+    from fedsim.experiment.run_folder import load_results
+
     report(folder, redact)
     check_trained(folder)
     if experiment.goal and not load_results(folder).recommended:
@@ -155,8 +160,6 @@ def audit(
     """Run a Flower app unchanged, attack it as it stands and under each policy, and write the report."""
     experiment, supplied = read_settings(policies, settings or ())
 
-    from fedsim.experiment.run import check_trained
-    from fedsim.experiment.run_folder import load_results
     from fedsim.report.terminal import Screen
     from fedsim.watching.project import Project
     from fedsim.watching.run import Audit, check_audit, start_audit
@@ -166,10 +169,7 @@ def audit(
     if check:
         check_audit(request, Screen())
         return
-    report(written := start_audit(request, Screen(), out=out), redact)
-    check_trained(written)
-    if experiment.goal and not load_results(written).recommended:
-        raise typer.Exit(3)
+    _finish(start_audit(request, Screen(), out=out), experiment, redact)
 
 
 @app.command()

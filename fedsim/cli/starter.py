@@ -11,12 +11,11 @@ from typing import Any
 import pandas as pd
 import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from pydantic import ValidationError
 
 from fedsim.clients.training import local_update, plan_batches
 from fedsim.config import Data, Experiment, Federation, override
 from fedsim.core.columns import Inputs, Mask
-from fedsim.core.errors import InputError, explain
+from fedsim.core.errors import InputError, validating
 from fedsim.core.plugins import HUB, is_plugin
 from fedsim.core.seeds import seeded
 from fedsim.core.spaces import ImageSpace
@@ -27,6 +26,7 @@ from fedsim.data.catalogue import BUNDLED, TORCHVISION
 from fedsim.data.columns import words_of
 from fedsim.data.files import find_files
 from fedsim.data.images import SUFFIXES, first_size, load_folders
+from fedsim.data.layout import is_number
 from fedsim.data.lines import read_records
 from fedsim.data.sheets import first_rows, read_sheet
 from fedsim.data.tables import load_tables
@@ -78,12 +78,10 @@ def write_starter(
         raise InputError("init takes only settings of the data and the model, such as --set data.encoding=cp1252.")
     if isinstance(model := document.get("model"), dict) and str(model.get("name")).startswith(HUB):
         model["args"] = {"library_defaults": True} | args if isinstance(args := model.get("args", {}), dict) else args
-    try:
+    with validating():
         guessed = {} if named or is_plugin(source) else _guess(Data.model_validate(document["data"]), out.parent)
         document["data"] |= guessed
         spec = _load(document, out.parent)
-    except ValidationError as error:
-        raise InputError(explain(error)) from error
     text = _render(document["data"], guessed, spec)
     Experiment.model_validate(tomllib.loads(text))
     with out.open("x", encoding="utf-8") as file:
@@ -171,7 +169,7 @@ def _is_headless(rows: list[list[str]]) -> bool:
     if first[:3] in (["0", "1", "2"], ["", "0", "1"]):
         return False
     recurs = (any(cell == row[place] for row in rest if place < len(row)) for place, cell in enumerate(first))
-    numeric = (bool(re.fullmatch(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", cell)) for cell in first)
+    numeric = map(is_number, first)
     like_data = [a or b for a, b, cell in zip(recurs, numeric, first, strict=True) if cell]
     return sum(like_data) > len(like_data) / 2
 

@@ -66,6 +66,10 @@ class Federation(Table):
         """Return the number of batches that a client with so many `rows` trains on in a round."""
         return 1 if self.one_batch else self.local_steps or math.ceil(rows / self.batch_size) * (self.local_epochs or 1)
 
+    def weight(self, rows: int) -> int:
+        """Return the weight in the mean of a client with so many `rows`."""
+        return min(rows, self.batch_size) if self.one_batch else rows
+
     def optimizing(self) -> dict[str, Any]:
         return self.model_dump(include={"optimizer", "lr", "momentum", "weight_decay"})
 

@@ -65,6 +65,12 @@ class Policy(Table):
             raise ValueError(f"all policies share one set of clients, so a policy cannot change {fixed[0]}")
         return changes
 
+    @property
+    def releases_its_sum(self) -> bool:
+        """Whether the released step is the very secure sum that the server receives."""
+        secure = self.secure_aggregation
+        return bool(secure and not (secure.colluders or secure.dropout or self.server))
+
     def applied_to(self, federation: Federation) -> Federation:
         """Return the experiment's `federation` with this policy's changes.
 

@@ -74,6 +74,15 @@ def reading(path: Path, what: str) -> Iterator[None]:
 
 
 @contextmanager
+def validating(prefix: str = "") -> Iterator[None]:
+    """Report settings that do not pass their model's checks as bad input."""
+    try:
+        yield
+    except ValidationError as error:
+        raise InputError(f"{prefix}{explain(error)}") from error
+
+
+@contextmanager
 def users_code(failure: str) -> Iterator[None]:
     """Report an exception as bad input, with the user's own line where there is one."""
     try:

@@ -12,9 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pydantic import ConfigDict, ValidationError
+from pydantic import ConfigDict
 
-from fedsim.core.errors import InputError, explain, suggest, users_code
+from fedsim.core.errors import InputError, suggest, users_code, validating
 
 SETTINGS = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True)
 """How the constructor of a built-in attack, defense or model checks its settings."""
@@ -61,11 +61,8 @@ def construct(label: str, factory: Callable[..., Any], settings: Mapping[str, An
         for key in settings:
             if key not in parameters:
                 raise InputError(f"The {label} has no setting {key!r}. {suggest(key, parameters)}")
-    with users_code(f"Cannot build the {label}"):
-        try:
-            return factory(**settings)
-        except ValidationError as error:
-            raise InputError(f"The {label}: {explain(error)}") from error
+    with users_code(f"Cannot build the {label}"), validating(f"The {label}: "):
+        return factory(**settings)
 
 
 def create(

@@ -1,6 +1,7 @@
 """The content of ``results.json``. It holds no samples and no timings."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -16,6 +17,10 @@ ALL_ROUNDS = 0
 """The round of an attack on a whole transcript."""
 ON_TRANSCRIPT = " on the transcript"
 """The end of such an attack's name."""
+FAINT = 0.05
+"""The limit where no goal sets one. A leak of no larger share of the records, or gain in a guess, is a partial one."""
+MEANINGFUL_EPSILON = 10.0
+"""The largest ε that counts as evidence where the attacks give none."""
 FALSE_POSITIVES = 0.01
 """The share of outsiders that a test of membership may take for members."""
 LEARNED = 0.01
@@ -316,6 +321,12 @@ class Utility(BaseModel):
         return self.value <= self.baseline + (min(LEARNED, round(self.baseline, 9) / 5) or LEARNED)
 
 
+def strongest(guarantees: Iterable[Guarantee]) -> Guarantee | None:
+    """Return the least ε that is not void. One with a sound δ comes first."""
+    held = (own for own in guarantees if not own.void)
+    return min(held, key=lambda own: (bool(own.too_weak), own.epsilon), default=None)
+
+
 class Finding(BaseModel):
     verdict: Verdict
     reason: str
@@ -333,7 +344,7 @@ class Tampered(View):
 
     @property
     def best_guarantee(self) -> Guarantee | None:
-        return min((own for own in self.guarantees if not own.void), key=lambda own: own.epsilon, default=None)
+        return strongest(self.guarantees)
 
 
 class PolicyResult(View):

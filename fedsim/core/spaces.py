@@ -13,13 +13,12 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     TypeAdapter,
-    ValidationError,
     model_validator,
 )
 from torch import Tensor
 
 from fedsim.core.columns import TOLERANCE, Category, Column, Frozen, Id, Label, LabelSet, Number, Target
-from fedsim.core.errors import InputError, explain, reading
+from fedsim.core.errors import InputError, reading, validating
 from fedsim.core.seeds import seeded
 
 WORD = r"(?:[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+)"
@@ -338,11 +337,9 @@ def describe_inputs(
         raise InputError("Give --input-shape, the shape of one sample, such as 3,32,32.")
     if bool(mean) != bool(std) or (mean and len(shape) != 3):
         raise InputError("--mean and --std go together, and with an --input-shape of CHANNELS,HEIGHT,WIDTH.")
-    try:
+    with validating():
         given = {"shape": shape, "mean": mean, "std": std}
         return ImageSpace.model_validate(given) if mean else real_arrays(shape)
-    except ValidationError as error:
-        raise InputError(explain(error)) from error
 
 
 def _channels(values: tuple[float, ...]) -> Tensor:

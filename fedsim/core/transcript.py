@@ -17,6 +17,9 @@ class Reference:
     inputs: Tensor
     labels: Tensor
 
+    def take(self, rows: Tensor | slice) -> "Reference":
+        return Reference(self.inputs[rows], self.labels[rows])
+
 
 @dataclass(frozen=True, kw_only=True)
 class Transcript(Sequence[Observation]):

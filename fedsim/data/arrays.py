@@ -35,7 +35,7 @@ def encode_arrays(parts: list[Samples], settings: Data) -> Loaded:
         return normalise(pictures, settings, [f"Read x as images with pixels from 0 to {peak}."])
     space: Space
     if inputs.ndim == 2:
-        every = torch.cat([part.inputs for part in parts]) if len(parts) > 2 else inputs
+        every = torch.cat([part.inputs for part in parts])
         columns = tuple(fit_number(f"x{index}", values.numpy()) for index, values in enumerate(every.T))
         space = TableSpace(columns=columns)
         mean, std = torch.tensor([[column.mean, column.std] for column in columns], dtype=torch.float64).T

@@ -15,10 +15,9 @@ import pyarrow.parquet as pq
 import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
-from pydantic import ValidationError
 
 from fedsim.config import Data
-from fedsim.core.errors import InputError, abridge, explain, reading, suggest
+from fedsim.core.errors import InputError, abridge, reading, suggest, validating
 from fedsim.core.files import check_bytes
 from fedsim.core.spaces import ImageSpace
 from fedsim.data.dataset import CHUNK_VALUES, Loaded, Samples
@@ -248,7 +247,5 @@ def _std_mean_of_bytes(pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
 
 
 def image_space(shape: Sequence[int], mean: Sequence[float], std: Sequence[float]) -> ImageSpace:
-    try:
+    with validating("data: "):
         return ImageSpace.model_validate({"shape": tuple(shape), "mean": mean, "std": std})
-    except ValidationError as error:
-        raise InputError(f"data: {explain(error)}") from error

@@ -92,11 +92,11 @@ def _continues(upper: list[str], lower: list[str], body: list[list[str]]) -> boo
     """Return whether `lower` is the header's second line: it names columns that `upper` groups, and is no data."""
     above = upper + [""] * (len(lower) - len(upper))
     grouped = [place for place, cell in enumerate(lower) if place and cell and above[place] in ("", above[place - 1])]
-    if not grouped or any(map(_is_number, lower)):
+    if not grouped or any(map(is_number, lower)):
         return False
     merged = any(cell and cell == own for cell, own in zip(upper, lower, strict=False))
     below = ([row[place] for row in body if place < len(row) and row[place]] for place in grouped)
-    return merged or any(len(cells) > len(body) / 2 and all(map(_is_number, cells[:3])) for cells in below)
+    return merged or any(len(cells) > len(body) / 2 and all(map(is_number, cells[:3])) for cells in below)
 
 
 def _stacked(upper: list[str], lower: list[str]) -> list[str]:
@@ -117,5 +117,5 @@ def _repeats(row: list[str]) -> bool:
     return any(cell and count > 1 for cell, count in Counter(row).items())
 
 
-def _is_number(cell: str) -> bool:
+def is_number(cell: str) -> bool:
     return bool(re.fullmatch(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?", cell))

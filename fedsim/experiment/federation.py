@@ -39,14 +39,14 @@ def launch_here(federation: "SimulatedFederation", config: ServerConfig, keep: K
     model, settings = config.known.model, config.settings
     server = server_app(dataclasses.replace(config, at_once=cohort_size(model, settings)), keep, log)
     trainer = Trainer(model, config.known.task, settings)
-    run_local(server, functools.partial(_client(federation, config), trainer=trainer), federation.nodes, trainer)
+    run_local(server, functools.partial(_client(config), trainer=trainer), federation.nodes, trainer)
 
 
 def launch_on_ray(federation: "SimulatedFederation", config: ServerConfig, keep: Keep, log: Log) -> None:
-    run_on_ray(server_app(config, keep, log), _client(federation, config), federation.nodes)
+    run_on_ray(server_app(config, keep, log), _client(config), federation.nodes)
 
 
-def _client(federation: "SimulatedFederation", config: ServerConfig) -> MakeClient:
+def _client(config: ServerConfig) -> MakeClient:
     return functools.partial(client_app, config.known.model, config.known.task, config.settings)
 
 

@@ -111,7 +111,7 @@ def _weigh_again(policy: PolicyResult, results: Results) -> None:
             view.reason = "Some samples were recovered." if view.recovered else "The attack was cut short."
     for view in filter(None, (policy.stress, policy.confirmation)):
         view.stress_samples = results.stress_test.breaking_point if results.stress_test else None
-    review_guarantees(policy, list(results.data.sites.values()))
+    review_guarantees(policy, results.data.sites)
     conclude(policy)
     if not results.experiment.get("goal") and policy.verdict != "resisted":
         policy.passed_over = policy.reason

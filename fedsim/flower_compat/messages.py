@@ -18,10 +18,12 @@ __all__ = [
     "ClientAppCallable",
     "Mod",
     "Run",
+    "configured",
     "delivered",
     "empty_run",
     "error_reply",
     "is_legacy",
+    "kind_of",
     "pack",
     "set_message_id",
     "set_sender",
@@ -58,6 +60,16 @@ def _copied(record: Any) -> Any:
     own = type(record)()
     own.update({key: copy.copy(value) for key, value in record.items()})
     return own
+
+
+def kind_of(message: Message) -> str:
+    """Return whether a message is to train, to evaluate or a query, whatever action it names."""
+    return message.metadata.message_type.partition(".")[0]
+
+
+def configured(message: Message) -> dict[str, Any]:
+    """Return the settings in all of a message's config records."""
+    return {key: value for record in message.content.config_records.values() for key, value in record.items()}
 
 
 def is_legacy(message: Message) -> bool:

@@ -99,7 +99,7 @@ def load_tokenizer(name: str) -> Any:
     return _load("AutoTokenizer", name, {})
 
 
-def text_space(tokenizer: Any, length: int, name: str = "text") -> TextSpace:
+def text_space(tokenizer: Any, length: int) -> TextSpace:
     """Return the space of a tokenizer's texts.
 
     One with no padding token, such as GPT-2's, pads with its end of text.
@@ -113,7 +113,7 @@ def text_space(tokenizer: Any, length: int, name: str = "text") -> TextSpace:
     texts = tokenizer.batch_decode([[word, n] for n in range(len(tokenizer))], clean_up_tokenization_spaces=False)
     tokens = tuple("" if number in special else text.removeprefix(before) for number, text in enumerate(texts))
     start, end = tuple(whole[: whole.index(first)]), tuple(whole[whole.index(first) + len(bare) :])
-    return TextSpace(name=name, shape=(length,), tokens=tokens, pad=pad, start=start, end=end)
+    return TextSpace(name="text", shape=(length,), tokens=tokens, pad=pad, start=start, end=end)
 
 
 def mask_padding(model: nn.Module, space: TextSpace) -> None:

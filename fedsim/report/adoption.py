@@ -19,7 +19,7 @@ def adoption(results: Results) -> str | None:
 
     The user's text is only ever written as a Python literal.
     """
-    if results.recommended in (None, CONTROL):
+    if results.recommended == CONTROL or results.recommended not in results.experiment["policies"]:
         return None
     assert results.recommended
     policy = Policy.model_validate(results.experiment["policies"][results.recommended])
@@ -48,7 +48,7 @@ def adoption(results: Results) -> str | None:
     if client or policy.secure_aggregation:
         parts.append(_client(policy, client, asked))
     if server or policy.secure_aggregation:
-        weights = [min(rows, settings.batch_size) if settings.one_batch else rows for rows in sizes]
+        weights = list(map(settings.weight, sizes))
         parts.append(_server(policy, server, weights, asked))
     return "\n\n".join(parts)
 

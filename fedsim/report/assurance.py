@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fedsim.config import CONTROL
-from fedsim.core.results import FALSE_POSITIVES, PERPLEXITY, Guarantee, Members, PolicyResult, Results
+from fedsim.core.results import FAINT, FALSE_POSITIVES, PERPLEXITY, Guarantee, Members, PolicyResult, Results
 from fedsim.report import headlines, threats, words
 from fedsim.report.scale import Scale
 from fedsim.report.words import counted, listed, percent
@@ -35,7 +35,9 @@ def assurance(results: Results) -> Assurance:
 
 def _limits(results: Results) -> str:
     goal = {key: value for key, value in results.settings("goal").items() if value is not None}
-    usual = {"max_recovered": 0.05} | ({"max_membership": 0.05} if results.settings("adversary").get("members") else {})
+    usual = {"max_recovered": FAINT} | (
+        {"max_membership": FAINT} if results.settings("adversary").get("members") else {}
+    )
     sentences = [f"The goal of this audit requires {_required(goal, results)}."] if goal else []
     if not any(key in goal for key in _PRIVACY):
         first_release = "members" not in results.settings("adversary")

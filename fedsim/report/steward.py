@@ -59,7 +59,7 @@ def rankings(results: Results, policy: PolicyResult) -> list[Ranking]:
 def most_exposed(view: View, kind: Kind) -> Attempt | None:
     """Return the attempt that came nearest to any one sample."""
     scored = [(attempt.score, attempt) for attempt in view.attempts if attempt.score]
-    sign = -1 if kind.smaller_is_nearer else 1
+    sign = -1 if getattr(kind, "main", kind).smaller_is_nearer else 1
     return max(scored, key=lambda pair: (pair[0].recovered > 0, sign * pair[0].most_exposed))[1] if scored else None
 
 

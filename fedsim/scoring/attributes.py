@@ -1,12 +1,11 @@
 """Decides whether the updates tell a hidden column or label, beyond what can be guessed without them."""
 
-import math
-
 import numpy as np
-from scipy.stats import beta, binom, hypergeom
+from scipy.stats import binom, hypergeom
 
-from fedsim.core.results import Attribute
-from fedsim.scoring.members import ERROR, FAINT, MIN_OUTSIDERS, Marked
+from fedsim.core.results import FAINT, Attribute
+from fedsim.scoring.intervals import difference_interval
+from fedsim.scoring.members import ERROR, MIN_OUTSIDERS, Marked
 from fedsim.scoring.significance import ALPHA
 
 SUSPICIOUS = 0.1
@@ -66,14 +65,4 @@ def assess_attribute(test: Marked, name: str, *, family: int, broke_control: boo
 
 
 def _difference(first: int, of_first: int, second: int, of_second: int) -> tuple[float, float]:
-    """Return the interval for a difference of two shares, from their exact bounds as by Newcombe (1998)."""
-    (under, over), (second_under, second_over) = _margins(first, of_first), _margins(second, of_second)
-    difference = first / of_first - second / of_second
-    return difference - math.hypot(under, second_over), difference + math.hypot(over, second_under)
-
-
-def _margins(hits: int, count: int) -> tuple[float, float]:
-    """Return how far below and above a share its exact binomial bounds lie."""
-    low = float(beta.ppf(ERROR, hits, count - hits + 1)) if hits else 0.0
-    high = float(beta.ppf(1 - ERROR, hits + 1, count - hits)) if hits < count else 1.0
-    return hits / count - low, high - hits / count
+    return difference_interval((first / of_first, of_first), (second / of_second, of_second), ERROR)

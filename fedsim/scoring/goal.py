@@ -3,19 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from fedsim.config import CONTROL, Goal
-from fedsim.core.results import ALL_ROUNDS, PERPLEXITY, PolicyResult, View
+from fedsim.core.results import ALL_ROUNDS, FAINT, MEANINGFUL_EPSILON, PERPLEXITY, PolicyResult, View
 from fedsim.scoring.guarantees import best_guarantee
 from fedsim.scoring.inference_limits import attribute_shortfall, membership_shortfall, usual_membership_shortfall
 from fedsim.scoring.intervals import share_interval, updates_needed, upper_bound
-from fedsim.scoring.members import FAINT
 from fedsim.scoring.tally import tallies, transcript_interval, update_shares
 from fedsim.scoring.tampering_limits import tampering_shortfall
 from fedsim.scoring.verdict import conclude
 
 CHUNK = 12
 """The most further updates that are attacked before the bound is looked at again."""
-MEANINGFUL_EPSILON = 10.0
-"""The largest ε that excuses a faint trace where there is no goal."""
 _UNDEFENDED = "With no defense, a low share shows only that these attacks are too weak here."
 
 Confirm = Callable[[str, int], View]

@@ -1,7 +1,6 @@
 """Holds what was inferred of real records against the limits of a goal, or against those that apply without one."""
 
-from fedsim.core.results import Members, PolicyResult
-from fedsim.scoring.members import FAINT
+from fedsim.core.results import FAINT, Members, PolicyResult
 
 _ATTACKERS = ("", " when each is tested alone", " from the released models", " from the final model")
 

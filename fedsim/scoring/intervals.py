@@ -38,22 +38,27 @@ def share_interval(shares: Sequence[float]) -> tuple[float, float] | None:
 def record_interval(recovered: int, records: int, chance: float, decoys: int) -> tuple[float, float]:
     """Return the interval for the share of a transcript's `records` that is recovered beyond `chance`.
 
-    The unit is the record, given this run. The exact binomial bounds of the share and of chance, which is measured on
-    so many `decoys`, are combined as by Newcombe (1998).
+    The unit is the record, given this run. Chance is measured on so many `decoys`.
     """
-    share = recovered / records
-    (low, high), (least, most) = _binomial(share, records), _binomial(chance, decoys) if decoys else (0.0, 1.0)
-    ends = (
-        share - chance - np.hypot(share - low, most - chance),
-        share - chance + np.hypot(high - share, chance - least),
-    )
-    return float(np.clip(ends[0], 0, 1)), float(np.clip(ends[1], 0, 1))
+    low, high = difference_interval((recovered / records, records), (chance, decoys), 1 - CONFIDENCE)
+    return float(np.clip(low, 0, 1)), float(np.clip(high, 0, 1))
 
 
-def _binomial(share: float, count: int) -> tuple[float, float]:
+def difference_interval(first: tuple[float, int], second: tuple[float, int], error: float) -> tuple[float, float]:
+    """Return the interval for the difference of two shares, each given with its count. An end fails with that `error`.
+
+    Their exact binomial bounds are combined as by Newcombe (1998).
+    """
+    (under, over), (second_under, second_over) = _margins(*first, error), _margins(*second, error)
+    difference = first[0] - second[0]
+    return float(difference - np.hypot(under, second_over)), float(difference + np.hypot(over, second_under))
+
+
+def _margins(share: float, count: int, error: float) -> tuple[float, float]:
+    """Return how far below and above a share its exact binomial bounds lie."""
     hits, misses = share * count, (1 - share) * count
-    low = float(beta.ppf(1 - CONFIDENCE, hits, misses + 1)) if hits > 0 else 0.0
-    return low, float(beta.ppf(CONFIDENCE, hits + 1, misses)) if misses > 0 else 1.0
+    low = float(beta.ppf(error, hits, misses + 1)) if hits > 0 else 0.0
+    return share - low, (float(beta.ppf(1 - error, hits + 1, misses)) if misses > 0 else 1.0) - share
 
 
 def updates_needed(shares: Sequence[float], limit: float, most: int) -> int | None:
@@ -66,9 +71,9 @@ def updates_needed(shares: Sequence[float], limit: float, most: int) -> int | No
     return totals[place] if place < len(totals) else None
 
 
-def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
-    """Return Student's confidence interval for the mean accuracy over repeats, or None for a single one."""
+def mean_interval(values: Sequence[float], within: tuple[float, float] = (0.0, 1.0)) -> tuple[float, float] | None:
+    """Return Student's confidence interval for the mean over repeats, or None for a single one."""
     if len(values) < 2:
         return None
     mean, half = float(np.mean(values)), float(t.ppf((1 + CONFIDENCE) / 2, len(values) - 1) * sem(values))
-    return max(0.0, mean - half), min(1.0, mean + half)
+    return max(within[0], mean - half), min(within[1], mean + half)

@@ -8,15 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from fedsim.core.results import FALSE_POSITIVES, Members
+from fedsim.core.results import FAINT, FALSE_POSITIVES, Members
 from fedsim.scoring import roc
 from fedsim.scoring.intervals import CONFIDENCE
 from fedsim.scoring.significance import ALPHA
 
 MIN_OUTSIDERS = 100
 """The fewest outsiders among whom 1% can be measured."""
-FAINT = 0.05
-"""A leak that finds no larger share of the members, or adds no more to a guess at an attribute, is a partial one."""
 ERROR = (1 - CONFIDENCE) / 2
 """The chance that one end of an interval fails."""
 

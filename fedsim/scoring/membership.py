@@ -7,7 +7,6 @@ a binomial of chance ``e^ε / (1 + e^ε)`` allows, however the one training run 
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 from scipy.optimize import brentq
 from scipy.special import expit
 from scipy.stats import binom
@@ -15,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedsim.core.results import FALSE_POSITIVES, Membership
+from fedsim.scoring import roc
 from fedsim.scoring.intervals import CONFIDENCE
 
 OUTSIDERS = 200
@@ -51,16 +51,11 @@ def assess_membership(scores: Tensor, members: Tensor, *, site: str, delta: floa
 
 
 def _detection(inside: Tensor, outside: Tensor) -> tuple[float, float]:
-    """Return the true-positive rate and the AUC.
-
-    A canary that is like the n outsiders is equally likely to have each of n + 1 ranks among them. So the top
-    ``FALSE_POSITIVES × (n + 1)`` ranks count as detected, the last of them in part. Tied canaries share their ranks.
-    """
+    """Return the true-positive rate and the AUC."""
     if not (len(inside) and len(outside)):
         return 0.0, 0.5
-    above, tied = ((compare(outside, inside[:, None])).sum(1).double() for compare in (torch.gt, torch.eq))
-    detected = ((FALSE_POSITIVES * (len(outside) + 1) - above) / (tied + 1)).clamp(0, 1)
-    return detected.mean().item(), 1 - (above + tied / 2).mean().item() / len(outside)
+    sides = inside.double().numpy(), outside.double().numpy()
+    return float(roc.detected(*sides).mean()), roc.auc(*sides)
 
 
 def _bounds(scores: Tensor, members: Tensor, delta: float, error: float) -> Iterator[float]:

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.stats import sem, t
 from torch import Tensor
 
 from fedsim.core.columns import Number
 from fedsim.core.errors import InputError
 from fedsim.core.results import PERPLEXITY, Utility
 from fedsim.core.tasks import Classification, MultiLabel, Regression, Task
-from fedsim.scoring.intervals import CONFIDENCE, mean_interval
+from fedsim.scoring.intervals import mean_interval
 
 _OFFERED: dict[Callable[..., float], tuple[str, ...]] = {
     Classification.utility: ("accuracy", "balanced_accuracy", "auc", "f1"),
@@ -36,11 +35,8 @@ def own_utility(task: Task, values: Sequence[float], targets: Tensor) -> Utility
 
 def chosen_utility(metric: str, task: Task, values: Sequence[float], targets: Tensor) -> Utility:
     """Return a policy's utility by ``scoring.metric``, from its value in each repeat."""
-    mean, interval = float(np.mean(values)), None
-    if len(values) > 1:
-        half = float(t.ppf((1 + CONFIDENCE) / 2, len(values) - 1) * sem(values))
-        least, most = {"r2": (-np.inf, 1.0), "rmse": (0.0, np.inf)}.get(metric, (0.0, 1.0))
-        interval = max(least, mean - half), min(most, mean + half)
+    within = {"r2": (-np.inf, 1.0), "rmse": (0.0, np.inf)}.get(metric, (0.0, 1.0))
+    mean, interval = float(np.mean(values)), mean_interval(values, within)
     return Utility(metric=metric, value=mean, baseline=baseline(metric, task, targets), interval=interval)
 
 

@@ -1,8 +1,7 @@
 """Holds what a tampering server recovered against the limits of a goal, or against those that apply without one."""
 
 from fedsim.config import Goal
-from fedsim.core.results import PolicyResult
-from fedsim.scoring.members import FAINT
+from fedsim.core.results import FAINT, PolicyResult
 from fedsim.scoring.tally import tallies
 
 _WHO = "A server that tampers with the model"
@@ -25,7 +24,9 @@ def tampering_shortfall(policy: PolicyResult, goal: Goal) -> str | None:
     each = [own for tally in tallies(found.attempts) for own in (tally, *tally.parts) if own.above_chance]
     if over := [own.share for own in each if own.share - own.chance > limit]:
         return f"{_WHO} recovered {max(over):.0%} of the records, which is above the limit."
-    bounded = best and best.ceiling is not None and policy.ceiling is not None and best.ceiling <= limit
+    bounded = (
+        best and best.ceiling is not None and policy.ceiling is not None and max(best.ceiling, policy.ceiling) <= limit
+    )
     if not named or limit >= 1 or bounded:
         return None
     if found.unfair or not found.interval:

@@ -33,7 +33,9 @@ def assess(
     that were not attacked, if there are any. `no_transcript` says why some of its transcripts were not.
     """
     whole = {attempt.attack for attempt in attempts if attempt.rounds}
-    absent = [attack for attack in broke_control if attack.endswith(ON_TRANSCRIPT) and attack not in whole]
+    absent = [
+        attack for attack in broke_control if attack.endswith(ON_TRANSCRIPT) and (no_transcript or attack not in whole)
+    ]
     broke_control = [attack for attack in broke_control if attack not in absent]
     if whole and not no_transcript:
         attempts = [_covered(attempt, broke_control) for attempt in attempts]

@@ -23,12 +23,13 @@ from fedsim.defenses import Clip, Noise
 from fedsim.experiment.spec.auditor import TARGETS
 from fedsim.experiment.spec.policy import ResolvedPolicy
 from fedsim.flower_compat import apps
+from fedsim.flower_compat.messages import configured, kind_of
 from fedsim.runtimes.local import node_of, partition_of, quiet_flower
 from fedsim.server.replies import read_counts
 from fedsim.watching.arrays import arrays_in, contents
-from fedsim.watching.grids import PolicyGrid, WatchedGrid, kind_of
+from fedsim.watching.grids import PolicyGrid, WatchedGrid
 from fedsim.watching.hooks import Visit
-from fedsim.watching.mods import Mods, Trace, configured
+from fedsim.watching.mods import Mods, Trace
 from fedsim.watching.privacy import Account
 from fedsim.watching.project import Copy
 from fedsim.watching.survey import Survey
@@ -225,6 +226,7 @@ class AppRun:
         watcher = self.survey.watcher
         if watcher.visit.passes and self.survey.studied:
             self.survey.ledger.add_evaluation(None, watcher.visit)
+        self.account.server_seeds += [seed for name, seed in watcher.visit.seeds.items() if name == "NumPy"]
         watcher.visit = Visit()
 
     def _note_request(self, message: Message, partition: int) -> None:
@@ -305,7 +307,7 @@ class AppRun:
         done.entries[partition] = Entry(client, sent, update, protocol, reported or 1, used, size)
         if kept := {key: trained[key].detach().cpu() for key in names.changing if key not in raw and key in trained}:
             self.private[client] = separate(kept)
-        self.account.sends_buffers = survey.sends_buffers
+        self.account.uncovered, self.account.untraced = survey.uncovered, survey.ledger.untraced
         self.account.add(visit, trace, done.entries[partition], reply)
 
     def _note_mean(self, mean: ArrayRecord) -> None:

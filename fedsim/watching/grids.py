@@ -18,6 +18,7 @@ from fedsim.core.tensors import Tensors
 from fedsim.defenses import on_a_mean
 from fedsim.experiment.spec.policy import ResolvedPolicy
 from fedsim.flower_compat.apps import RunNotRunningException
+from fedsim.flower_compat.messages import kind_of
 from fedsim.flower_compat.secagg import RECORD_KEY_CONFIGS, Key, Stage
 from fedsim.runtimes.local import LocalGrid, partition_of
 from fedsim.server.defended import Defended
@@ -33,10 +34,6 @@ MAX_POLLS, PATIENCE = 6, 5.0
 """A server that asks for the nodes so often, over so many seconds, and sends nothing, is waiting for more."""
 
 Deliver = Callable[[Message], Message]
-
-
-def kind_of(message: Message) -> str:
-    return message.metadata.message_type.partition(".")[0]
 
 
 class WatchedGrid(LocalGrid):

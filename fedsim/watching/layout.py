@@ -30,9 +30,6 @@ class Layout:
     """The shape of one record. That of a text is the first batch's."""
     text: TextSpace | None = None
     """The tokens, if the records are texts."""
-    flattened: bool = False
-    """Whether the records are images that the app flattens before the model gets them."""
-
     arguments: tuple[Argument, ...] = ()
     """The model's arguments, if there are several or they hold ids. A record is then one row of all their numbers."""
 
@@ -52,7 +49,7 @@ class Layout:
         if first.ndim == 2 and loaded.ndim == 4 and loaded.numel() == first.numel():
             assert seen.start
             seen.start.register_forward_pre_hook(_flatten)
-            return cls(tuple(loaded.shape[1:]), flattened=True)
+            return cls(tuple(loaded.shape[1:]))
         return cls(tuple(first.shape[1:]) or (1,))
 
     def rows(self, seen: Pass) -> Tensor | list[Tensor] | None:

@@ -19,7 +19,7 @@ from fedsim.core.seeds import derive
 from fedsim.defenses import Clip, Defense, Defenses, Noise, Withhold
 from fedsim.experiment.spec.policy import ResolvedPolicy
 from fedsim.flower_compat.apps import CLIPPING_MODS, KEY_CLIPPING_NORM, LOCAL_DP_MODS, SECURE_MODS
-from fedsim.flower_compat.messages import ClientAppCallable, Mod
+from fedsim.flower_compat.messages import ClientAppCallable, Mod, configured
 from fedsim.report.adoption import withheld_arrays
 from fedsim.runtimes.local import partition_of
 from fedsim.watching.arrays import arrays_in, contents
@@ -58,10 +58,6 @@ def written(mod: Any, module: ModuleType) -> str:
         settings = (mod.clipping_norm, mod.sensitivity, mod.epsilon, mod.delta)
         return f"LocalDpMod({', '.join(repr(float(own)) for own in settings)})"
     return "..."
-
-
-def configured(message: Message) -> dict[str, Any]:
-    return {key: value for record in message.content.config_records.values() for key, value in record.items()}
 
 
 def for_app(resolved: ResolvedPolicy, arrays: Mapping[str, str], frozen: Sequence[str]) -> ResolvedPolicy:

@@ -71,7 +71,12 @@ class Account:
     metrics: set[str] = field(default_factory=set)
     """The names of the metrics that clients send with their updates."""
     seeds: Counter[tuple[str, int]] = field(default_factory=Counter)
-    sends_buffers: bool = False
+    uncovered: str | None = None
+    """What else the clients send beside the weights that they train, if anything."""
+    untraced: bool = False
+    """Whether a record cannot be followed through its augmentation, so that its uses cannot be counted."""
+    server_seeds: list[int] = field(default_factory=list)
+    """The seeds that the server gave NumPy, from which Flower draws central noise."""
     skipped: int = 0
     """The number of rounds that central DP did not aggregate."""
     _clip: float = 0.0
@@ -170,7 +175,7 @@ class Account:
         rate = max(own.sample_rate or 1.0 for own in spent.noisings)
         sigma = sigma if poisson else sigma / 2  # a row that is replaced moves the sum by two clips
         given = Budget(DpSgd(sigma=sigma, delta=delta), sigma, rate, 1.0, 1, 1).guarantee(
-            steps if poisson else spent.passes
+            steps if poisson or self.untraced else spent.passes
         )
         assert given
         given.mechanism, given.conditions = OPACUS, self.conditions(*given.conditions)
@@ -178,8 +183,8 @@ class Account:
             given.relation = "one row is replaced, in batches that are not drawn by Poisson sampling"
         if spent.steps > steps:
             given.void = f"{spent.steps - steps:,} of a client's {spent.steps:,} steps have no noise"
-        elif self.sends_buffers:
-            given.void = "the clients also send running statistics, which no noise covers"
+        elif self.uncovered:
+            given.void = f"the clients also send {self.uncovered}, which no noise covers"
         own_generator = any(name == "Opacus" for name, _ in self.seeds)
         given.void = given.void or self._seeded("Opacus" if own_generator else "torch")
         return given
@@ -213,6 +218,8 @@ class Account:
         spent = strategy.privacy_spent() if hasattr(strategy, "privacy_spent") else None
         mu, delta = math.sqrt(max(squares.values())), spent.delta if spent else _delta(config) or DELTA
         unclipped = "the strategy leaves the clipping to the clients, and they have no mod that does it last"
+        known = any(seed < GUESSABLE for seed in self.server_seeds)
+        void = "the server seeds NumPy's generator, so whoever has its code can subtract the noise" if known else None
         return Guarantee(
             mechanism=CENTRAL,
             epsilon=gaussian_epsilon(mu, delta),
@@ -222,7 +229,7 @@ class Account:
             relation="one client's updates are replaced by zeros",
             conditions=["The server is trusted, and its strategy takes the mean by numbers of examples."],
             ceiling=gaussian_ceiling(2 * mu),
-            void=None if all(own.clipped for own in self.releases) else unclipped,
+            void=void if all(own.clipped for own in self.releases) else unclipped,
         )
 
     def _wrong_dp_sgd(self, config: Mapping[str, Any]) -> Iterator[tuple[float, str]]:

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, PositiveFloat, ValidationError
+from pydantic import Field, PositiveFloat
 
 from fedsim.config import Experiment, override, read_document
 from fedsim.config.base import Table
-from fedsim.core.errors import InputError, explain
+from fedsim.core.errors import InputError, validating
 
 UNBOUNDED = 10**6
 """The number of rounds that the settings are checked against before the app has run."""
@@ -49,12 +49,10 @@ def read_settings(source: Path | Mapping[str, Any] | None, changes: Sequence[str
     where = f"{source}: " if isinstance(source, Path) else ""
     if "federation" in document:
         raise InputError(f"{where}the app decides how it trains, so there is no [federation]. Use --run-config.")
-    try:
+    with validating(where):
         supplied = _File.model_validate(document).data
         data = {"source": "the app", "sensitive": supplied.sensitive}
         experiment = Experiment.model_validate(document | {"data": data, "federation": {"rounds": UNBOUNDED}})
-    except ValidationError as error:
-        raise InputError(f"{where}{explain(error)}") from error
     if bool(supplied.mean) != bool(supplied.std):
         raise InputError(f"{where}data.mean and data.std go together.")
     for name, policy in experiment.policies.items():

@@ -71,6 +71,7 @@ class AppPipeline(Pipeline):
             try:
                 if isinstance(watched, str):
                     raise RunError(watched)
+                self._check_fresh(job.policy, watched)
                 with threads(1):
                     trials.append(
                         Replay(job.policy, job.repeat, None, Replayed(self.spec, job.policy, watched))(context)
@@ -78,6 +79,13 @@ class AppPipeline(Pipeline):
             except RunError as error:
                 trials.append(job.failed(context, str(error)))
         return trials
+
+    def _check_fresh(self, name: str, watched: Watched) -> None:
+        """Refuse a run that repeats an update of an earlier one, since the bounds take them for independent."""
+        marks = {(name, mark) for mark in watched.tape.marks()}
+        if marks & self._seen:
+            raise RunError("the app seeds itself, so further runs repeat the same updates")
+        self._seen |= marks
 
     def ploys(self, name: str) -> list[Ploy]:
         return ploys(self.spec.public.policy(name), masked=self._evidence.masked and name != UNDEFENDED)
@@ -133,10 +141,7 @@ class AppPipeline(Pipeline):
     def _rerun(self, name: str, until: int) -> list[UpdateRecord]:
         number, spec, updates = next(self._reruns), self.spec, list[UpdateRecord]()
         watched = self._evidence.rerun(name, number, until)
-        marks = {(name, hash(own.file.read_bytes())) for own in watched.tape.taped}
-        if marks & self._seen:
-            raise RunError("the app seeds itself, so further runs repeat the same updates")
-        self._seen |= marks
+        self._check_fresh(name, watched)
         used = {client: own for (at, client), own in watched.tape.used.items() if at == until}
         if (
             any(c >= len(spec.sizes) or (own.rows >= spec.sizes[c]).any() for c, own in used.items())

@@ -49,7 +49,9 @@ class Survey:
         self.protocol = UpdateMetadata()
         """How the client with the most rows trained in its first round."""
         self.reported: dict[int, float] = {}
-        self.rounds, self.masked, self.sends_buffers = 0, False, False
+        self.rounds, self.masked = 0, False
+        self.uncovered: str | None = None
+        """What the clients send that the noise of DP-SGD would not cover."""
         self.unsent: list[str] = []
         """The tensors that clients train and keep."""
         self.private_start = False
@@ -108,7 +110,8 @@ class Survey:
         self.unsent = [key for key in names.changing if key not in sent_back]
         self._unseen = [key for key in names.state if key not in names.keys(given).values()]
         buffers = (key for key in names.changing if key in sent_back and key not in parameters)
-        self.sends_buffers = any(not trained[key].cpu().float().equal(names.state[key].float()) for key in buffers)
+        if any(not trained[key].cpu().float().equal(names.state[key].float()) for key in buffers):
+            self.uncovered = "running statistics"
         self.doubts |= dict.fromkeys(self.learner.doubts)
 
     def compare(self, visit: Visit, replied: Mapping[str, Array], named: Tensors, sent: Tensors) -> None:
@@ -118,6 +121,7 @@ class Survey:
         if len(named) < len(replied):
             others = replied.keys() - self.names.keys(wire.unpack(replied)).keys()
             self.doubts[f"Clients also send arrays that no attack reads: {abridge(sorted(others))}"] = None
+            self.uncovered = self.uncovered or "other arrays"
         followed = {self.names.state[key].data_ptr() for key in self.names.changing}
         rest = (key for key in named.keys() & sent.keys() if self.names.state[key].data_ptr() not in followed)
         if self.names.holds == "weights" and any(_moved(named[key], sent[key]) for key in rest):

@@ -96,6 +96,10 @@ class Tape:
         self._follower: Follower | None = None
         self._looks, self._room, self._disk = dict[int, int](), MAX_LOOK_VALUES, MAX_BYTES
 
+    def marks(self) -> set[int]:
+        """Return a mark for each update that is to be attacked. Runs that share one are not independent."""
+        return {hash(own.file.read_bytes()) for own in self.taped}
+
     def add(self, done: WatchedRound, after: Tensors | None, *, last: bool) -> None:
         """Keep what is wanted of a round. `after` is the model that came of it, if that was seen."""
         attacked = done.number in self.adversary.rounds or (last and "last" in self.adversary.rounds)

@@ -1,5 +1,7 @@
 """Every method, and training, keeps its tensors on one device. The GPU is emulated, so this runs everywhere."""
 
+from functools import partial
+
 import pytest
 import torch
 from emulated_gpu import emulated_gpu
@@ -73,19 +75,19 @@ def test_the_emulator_refuses_what_cuda_does():
     ("kind", "name"), [(kind, name) for kind in KINDS for name in ("auto", *sorted(KINDS[kind][1]))]
 )
 def test_each_method_on_its_kind_of_data(kind, name):
-    assert_runs_there(lambda own=update_of(kind): attack(name, own, steps=3))
+    assert_runs_there(partial(attack, name, update_of(kind), steps=3))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("update", UPDATES)
 def test_auto_on_each_kind_of_update(update):
-    assert_runs_there(lambda own=UPDATES[update](): attack("auto", own, steps=3, tune={"exact": {"repairs": 1}}))
+    assert_runs_there(partial(attack, "auto", UPDATES[update](), steps=3, tune={"exact": {"repairs": 1}}))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["cosine", "l2", "hybrid", "affine", "linear", "analytic"])
 def test_the_general_methods(name):
-    assert_runs_there(lambda own=seen(): attack(name, own, steps=80 if name == "cosine" else 3))
+    assert_runs_there(partial(attack, name, seen(), steps=80 if name == "cosine" else 3))
 
 
 @pytest.mark.slow

@@ -93,6 +93,7 @@ OVERSIZED = attempt(whole=False, guesses=128, cut_short="it sought 128")
         ([attempt(whole=False), attempt(cut_short="too many records")], ["auto"], None, "inconclusive"),
         ([attempt(whole=False), attempt(score=None, failure="it crashed")], ["auto"], None, "inconclusive"),
         ([attempt(whole=False)], [WHOLE], "few rows are used", "inconclusive"),
+        ([attempt(whole=False), attempt()], [WHOLE], "of one client's rows few are used", "inconclusive"),
         ([attempt(whole=False)], ["auto", WHOLE], "few rows are used", "resisted"),
     ],
 )

@@ -124,7 +124,7 @@ def policy(test=None, *, recovered=0, trace=False, epsilon=None, ceiling=0.08, *
     result.members = test and judged(test, control=BROKEN)
     claim = {"mechanism": "m", "unit": "record", "against": "server", "relation": "", "delta": 1e-6, "ceiling": ceiling}
     result.guarantees = [Guarantee(epsilon=epsilon, **claim)] if epsilon else []
-    review_guarantees(result, [(test and result.members.members) or 2000])
+    review_guarantees(result, {"a": (test and result.members.members) or 2000})
     conclude(result)
     return result
 
@@ -173,7 +173,7 @@ def test_the_verdict_and_the_recommendation_count_every_threat(own, goal, verdic
 def test_more_members_than_an_epsilon_allows_void_it_unless_few_rows_were_drawn_or_a_person_has_several():
     found = policy(marked(2), epsilon=1, ceiling=0.02)
     assert (found.epsilon, found.ceiling, "more than it allows" in found.guarantees[0].void) == (None, None, True)
-    review_guarantees(found, [50_000])
+    review_guarantees(found, {"a": 50_000})
     assert (found.epsilon, found.ceiling) == (1, pytest.approx(0.01 + 0.01 * 50_000 / found.members.members))
-    review_guarantees(found, [2000], independent=False)
+    review_guarantees(found, {"a": 2000}, independent=False)
     assert (found.epsilon, found.ceiling, "several" in found.guarantees[0].conditions[-1]) == (1, None, True)

@@ -90,7 +90,7 @@ def judged(run, goal):
             policy.guarantees = [Guarantee(epsilon=own["epsilon"], delta=1e-5, **claim)]
             rates = dict.fromkeys(("true_positive_rate", "false_positive_rate", "auc", "delta", "confidence"), 0.5)
             policy.membership = {"received": Membership(canaries=9, site="", epsilon_lower=own["canaries"], **rates)}
-        review_guarantees(policy, [100, 100])
+        review_guarantees(policy, {"a": 100, "b": 100})
         conclude(policy)
         policies[name] = policy
 

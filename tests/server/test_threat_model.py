@@ -8,13 +8,11 @@ import pytest
 import torch
 
 from fedsim.data.dataset import Rows
-from fedsim.experiment import federation
 from fedsim.experiment.jobs.attack import Attack
 from fedsim.experiment.jobs.context import JobContext
 from fedsim.experiment.jobs.train import Train
 from fedsim.experiment.spec.auditor import AuditorSpec
 from fedsim.experiment.storage.ground_truth import GroundTruth, UpdateRecord
-from fedsim.server.app import server_app
 from fedsim.server.strategy import Averaging
 from fedsim.server.threat_model import HonestButCurious
 from helpers import federate
@@ -79,6 +77,6 @@ def test_the_released_view_is_of_the_models_that_the_strategy_gives(setup, monke
             super()._step({key: value / 2 for key, value in mean.items()})
 
     whole = federate(setup()).released[0].observation.update
-    monkeypatch.setattr(federation, "server_app", lambda *args: server_app(*args, Halving))
+    monkeypatch.setattr("fedsim.server.app.Averaging", Halving)
     half = federate(setup()).released[0].observation.update
     torch.testing.assert_close(half["1.weight"], whole["1.weight"] / 2, atol=1e-6, rtol=0)

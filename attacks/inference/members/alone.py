@@ -61,7 +61,7 @@ class AloneAttack:
         work = Work.of(transcript, 0, first)
         known = transcript.reference or _made_up(first, least)
         size = min(len(known.labels), most, max(least, 4 * math.ceil(work.records)))
-        records = joined(Reference(known.inputs[:size], known.labels[:size]), Reference(inputs, labels))
+        records = joined(known.take(slice(size)), Reference(inputs, labels))
         reader, count = Reader(self.reading, transcript, records, slice(size)), len(records.labels)
         jointly = work.coverage >= self.min_coverage
         each = count * (reader.cost + size * (reader.held + size * (not jointly))) + reader.overhead

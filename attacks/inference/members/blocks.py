@@ -45,10 +45,6 @@ class Gradients(ABC):
         """Return the gradients with each entry squared."""
 
     @abstractmethod
-    def scaled(self, factors: Tensor) -> "Gradients":
-        """Return each gradient times its own factor."""
-
-    @abstractmethod
     def covariances(self) -> tuple[Tensor, Tensor]:
         """Return ``Σ GGᵀ`` and ``Σ GᵀG``."""
 
@@ -86,9 +82,6 @@ class Outer(Gradients):
     def squared(self) -> "Outer":
         return Outer(self.deltas.square(), self.inputs.square())
 
-    def scaled(self, factors: Tensor) -> "Outer":
-        return Outer(self.deltas * factors[:, None], self.inputs)
-
     def covariances(self) -> tuple[Tensor, Tensor]:
         left = self.deltas * self.inputs.norm(dim=1, keepdim=True)
         right = self.inputs * self.deltas.norm(dim=1, keepdim=True)
@@ -122,9 +115,6 @@ class Formed(Gradients):
 
     def squared(self) -> "Formed":
         return Formed(self.matrices.square())
-
-    def scaled(self, factors: Tensor) -> "Formed":
-        return Formed(self.matrices * factors[:, None, None])
 
     def covariances(self) -> tuple[Tensor, Tensor]:
         left, right = self.matrices.mT.flatten(0, 1), self.matrices.flatten(0, 1)

@@ -106,11 +106,11 @@ class Reader:
         several = self.work.steps > 1 and first.protocol.sends == "difference" and not self.frugal
         self.points = settings.points if several else 1
         self.random = generator(settings.seed, "reading")
-        self._usual = Reference(records.inputs[typical], records.labels[typical])
+        self._usual = records.take(typical)
         drawn = torch.randperm(len(self._usual.labels), generator=self.random)[
             : settings.sample // (8 if self.frugal else 1)
         ]
-        self._sample = Reference(self._usual.inputs[drawn], self._usual.labels[drawn])
+        self._sample = self._usual.take(drawn)
         dense = [site for site in self.tracer.sites if not site.lookup]
         self.sites = _spread(dense if self.frugal and dense else self.tracer.sites, settings.layers)
         self.kept = self._allot()
@@ -257,7 +257,7 @@ class Reader:
             statistics.append(dict(tracer.statistics))
         order, records, weights = self._order, self.records, self.terms / self.terms[self.typical].mean()
         if order is not None:
-            records, weights = Reference(records.inputs[order], records.labels[order]), weights[order]
+            records, weights = records.take(order), weights[order]
         for number, (inputs, labels) in enumerate(chunked(records, tracer.chunk)):
             rows, each = slice(number * tracer.chunk, (number + 1) * tracer.chunk), []
             for point, tracer.statistics in zip(points, statistics, strict=True):

@@ -88,7 +88,7 @@ class FinalModelAttack:
                     break
                 order = torch.cat([torch.randperm(count), count + torch.randperm(len(pool.labels) - count)])
                 for own in (order[0 : 2 * size : 2], order[1 : 2 * size : 2]):
-                    trainer = Trainer(start, task, Reference(pool.inputs[own], pool.labels[own]), training, batch)
+                    trainer = Trainer(start, task, pool.take(own), training, batch)
                     trainer.train(taken)
                     confidences.append(_confidence(losses(trainer.model, task, pool), task))
                     inside.append(torch.zeros(len(pool.labels), dtype=torch.bool).index_fill_(0, own, True))

@@ -55,7 +55,7 @@ def _fitted(model: nn.Module, task: Task, records: Reference, lr: float) -> nn.M
     trainer = Trainer(
         model,
         task,
-        Reference(records.inputs[~held], records.labels[~held]),
+        records.take(~held),
         LocalTraining(optimizer="adam", lr=lr),
         BATCH,
     )

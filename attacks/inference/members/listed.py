@@ -23,6 +23,8 @@ from fedsim.core.errors import AttackError
 from fedsim.core.observation import Observation
 from fedsim.core.transcript import Reference, Transcript
 
+_NO_BATCHES = "its budget does not cover a search for the batches, which Adam calls for"
+
 
 @tunable
 class ListAttack:
@@ -51,7 +53,7 @@ class ListAttack:
     ) -> Membership:
         """Score each candidate, or raise an `AttackError` with the reason why the attack does not apply."""
         found = self.among(transcript, Reference(inputs, labels), torch.ones(len(labels), 1), deadline)
-        return Membership(scores=found.scores[:, 0], rounds=found.rounds, notes=found.notes, cut_short=found.cut_short)
+        return replace(found, scores=found.scores[:, 0])
 
     def among(
         self, transcript: Transcript, candidates: Reference, chances: Tensor, deadline: Deadline | None = None
@@ -68,7 +70,7 @@ class ListAttack:
         members, known = work.records / work.coverage, transcript.reference
         background = min(len(known.labels), self.background) if known and len(chances) < 1.9 * members else 0
         if known and background:
-            candidates = joined(candidates, Reference(known.inputs[:background], known.labels[:background]))
+            candidates = joined(candidates, known.take(slice(background)))
         reader, jointly = Reader(self.reading, transcript, candidates, slice(None)), work.coverage >= self.min_coverage
         fit = self.fit if jointly else self.brief_fit
         schedule, together, by_batch = self._plan(reader, first, fit)
@@ -84,10 +86,10 @@ class ListAttack:
         for group in schedule.groups(together if jointly else 1, deadline):
             if opened := {index: own for index in group if (own := reader.open(index))}:
                 earlier = scores.float().clamp(-20, 20) * self.trust * jointly
-                scores += evidence(list(opened.values()), _posterior(start + earlier))
-                schedule.used += opened
+                scores += (found := evidence(list(opened.values()), _posterior(start + earlier)))
+                schedule.used += opened if found.any() else ()
             if work.coverage == 1 and (scores.abs() > self.certain).double().mean() >= 0.99:
-                schedule.cut_short = None
+                schedule.cut_short = schedule.cut_short if schedule.cut_short == _NO_BATCHES else None
                 break
         return Membership(scores=scores, rounds=schedule.rounds, notes=schedule.notes, cut_short=schedule.cut_short)
 
@@ -108,7 +110,7 @@ class ListAttack:
             budget = replace(budget, passes=passes, rounds=min(budget.rounds, 4 * passes), under_noise=1)
         schedule = budget.plan(reader.transcript, reader.work, each, once)
         if adaptive and not by_batch:
-            schedule.cut_short = "its budget does not cover a search for the batches, which Adam calls for"
+            schedule.cut_short = _NO_BATCHES
         return schedule, min(self.together, max(1, int(budget.memory / size))), by_batch
 
 

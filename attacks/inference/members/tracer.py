@@ -259,7 +259,7 @@ class Tracer:
             name = call.name
             if name in DROPOUTS:
                 return call.input
-            if name == "batch_norm" and call.arguments()["training"]:
+            if call.normalises_batch:
                 if uses and call.input is latest:
                     uses[-1].normalised = not uses[-1].site.lookup
                 return normalise_batch(call) if training else self._normalise(call, calibrating, moments)
@@ -275,7 +275,9 @@ class Tracer:
                 call = replace(call, args=(call.args[1], call.args[0], *call.args[2:]))
             weight = call.args[2] if name == "addmm" else call.args[1] if len(call.args) > 1 else call.kwargs["weight"]
             reached |= result.requires_grad
-            self._multiplications[reached] += result.numel() * (1 if name == "embedding" else weight[0].numel())
+            self._multiplications[reached] += result.numel() * {"embedding": 1, "addmm": len(weight)}.get(
+                name, weight[0].numel()
+            )
             if uses is None or not (use := self._use(call, weight, result)):
                 return result
             uses.append(use)

@@ -29,7 +29,7 @@ class _Stateless(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         def handle(call: Call) -> object:
-            if call.name == "batch_norm" and call.arguments()["training"]:
+            if call.normalises_batch:
                 return normalise_batch(call)
             return without_dropout(call)
 

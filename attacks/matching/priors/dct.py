@@ -13,6 +13,8 @@ from torch.nn import functional as F
 from fedsim.attacks.feasible_set import FeasibleSet
 from fedsim.attacks.numerics.optimize import Variable
 
+OPPONENTS = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
+"""Brightness and the two opponent colours, as mixtures of red, green and blue."""
 BRIGHTNESS = (1.0, 0.65)
 """The amplitude of brightness, and the power of the squared frequency by which it falls."""
 COLOURS = ((0.3, 0.8), (0.12, 0.8))
@@ -34,9 +36,8 @@ class DctParameterization:
             self.variable = Variable(start, PLAIN_LR, feasible.project, momentum=MOMENTUM)
             return
         channels, height, width = feasible.shape
-        self._down, self._across = (_cosines(side).to(start) for side in (height, width))
-        opponents = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
-        self._colours = (opponents if channels == 3 else torch.eye(channels)).to(start)
+        self._down, self._across = (cosines(side).to(start) for side in (height, width))
+        self._colours = (OPPONENTS if channels == 3 else torch.eye(channels)).to(start)
         squares = 1.0 + torch.arange(height)[:, None] ** 2 + torch.arange(width) ** 2
         laws = (BRIGHTNESS, *COLOURS) if channels == 3 else [BRIGHTNESS] * channels
         falls = torch.stack([amplitude * squares**-power for amplitude, power in laws]).to(start)
@@ -68,5 +69,6 @@ class DctParameterization:
         value.copy_(self._analyse(self.feasible.project(self.inputs())))
 
 
-def _cosines(size: int) -> Tensor:
+def cosines(size: int) -> Tensor:
+    """Return the orthonormal matrix of the discrete cosine transform, with a wave in each row."""
     return torch.from_numpy(dct(torch.eye(size).numpy(), axis=0, norm="ortho"))

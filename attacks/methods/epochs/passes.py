@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fedsim.attacks.tracing.intercept import DROPOUTS, Call, intercept
 from fedsim.attacks.tracing.linear_layers import Layer, with_bias_column
-from fedsim.attacks.tracing.surrogate_gradients import Softness, soft_relu
+from fedsim.attacks.tracing.surrogate_gradients import Softness, soft_rectifier
 from fedsim.core.products import linear, product
 from fedsim.core.tensors import Tensors
 
@@ -126,13 +126,10 @@ class _Run:
             self.inputs[key], given = self.records if entry else call.input, call.arguments()
             self.preactivations[key] = linear(self.inputs[key], given["weight"], given["bias"])
             return self.preactivations[key].clone()  # the model may go on in place
-        if name == "batch_norm" and call.arguments()["training"]:
+        if call.normalises_batch:
             return _normalised(call, self.batches)
         if name in ("relu", "leaky_relu") and self.softness:
-            slope = call.arguments().get("negative_slope", 0.0)
-            if call.in_place:
-                return call.input.copy_(soft_relu(call.input.clone(), slope, self.softness))
-            return soft_relu(call.input, slope, self.softness)
+            return soft_rectifier(call, self.softness)
         return call()
 
     def _swapped(self, value: Any) -> Any:

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import torch
 
-from fedsim.attacks.analysis.estimate import GradientEstimate, Rounds
+from fedsim.attacks.analysis.estimate import GradientEstimate, Obstacle, Rounds
 from fedsim.attacks.candidate import Candidate
 from fedsim.attacks.method import Method, tunable
 from fedsim.attacks.methods.epochs import plan
@@ -31,7 +31,7 @@ def why_not_transcript(transcript: Transcript) -> str | None:
     """Return None if all rounds can be attacked together, or else the reason, as a clause."""
     first = transcript[0]
     if first.protocol.sends == "activations":
-        return "split learning sends activations, and no gradient"
+        return Obstacle.ACTIVATIONS.value
     if reason := plan.why_not_model(first, find_structure(first.model, first.update, first.space, CHUNK)):
         return reason
     sizes = plan.sizes_of(transcript, first.protocol)
@@ -77,6 +77,7 @@ class Epochs(Settings, Method):
             deadline.note(f"Fitted {cost.records:,} guesses to round(s) {numbers} together, in {steps:,} steps.")
         else:
             deadline.note("The model is too costly for a search over this many records.")
+        inverting = deadline.with_steps(min(steps, self.inversion_steps))
         # Under convolutions it would confirm the features only, and say nothing of their inversion.
         confirmable = residual <= MAX_RESIDUAL_WHEN_SURE and not problem.under_convolutions
         if confirmable and self.second_search and searching.left:
@@ -86,14 +87,14 @@ class Epochs(Settings, Method):
                 replace(searching, journal=Journal()),
             )
             found, again = (
-                problem.inputs_of(own.inputs.values, deadline) if table else own.inputs.values for own in (fit, second)
+                problem.inputs_of(own.inputs.values, inverting) if table else own.inputs.values for own in (fit, second)
             )
             sure = found_twice(found, again, table).cpu()
         return Candidate(
-            problem.inputs_of(fit.inputs.values, deadline.with_steps(min(steps, self.inversion_steps))),
+            problem.inputs_of(fit.inputs.values, inverting),
             fit.targets.decode(),
             residual=residual,
-            converged=True,
+            converged=cost.affords(),
             capped=problem.thinned < 1 or not cost.affords(),
             sure=sure,
         )

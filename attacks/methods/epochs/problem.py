@@ -26,7 +26,7 @@ from fedsim.core.errors import AttackError
 from fedsim.core.local_training import LocalTraining
 from fedsim.core.observation import Observation
 from fedsim.core.spaces import ArraySpace, Space, TableSpace
-from fedsim.core.tensors import Tensors, floating
+from fedsim.core.tensors import Tensors, floating, padded
 from fedsim.core.transcript import Transcript
 
 CHUNK = 128
@@ -207,7 +207,7 @@ class Problem:
     def _round(self, seen: Observation, place: int) -> Round:
         shares = {client: share for client in self.counts if (share := self.transcript.shares[place].get(client))}
         sent, update = self._on_device(seen.model.state_dict()), self._on_device(seen.update)
-        update = {key: update[key] if key in update else torch.zeros_like(value) for key, value in sent.items()}
+        update = padded(update, sent)
         if self.axes:
             sent, update = self.axes.reduced(sent), self.axes.reduced(update)
         work = [
@@ -237,7 +237,7 @@ class Problem:
         entry, invert = self.layers[0], self.settings.inversion.invert
         deadline.note(f"Inverted the layers under {entry.weight} for each record.")
         parts = deadline.among(_chunks(values))
-        return torch.cat([invert([self._middle], entry, self.estimate.feasible, *part) for part in parts])
+        return torch.cat([invert([self._middle], entry, self.estimate.feasible, *part) for part in parts]).cpu()
 
 
 def _chunks(records: Tensor) -> Sequence[Tensor]:

@@ -43,7 +43,7 @@ class _Normalisation:
         )
 
         def watch(call: Call) -> object:
-            training = call.name == "batch_norm" and call.arguments()["training"]
+            training = call.normalises_batch
             calls.append((call, normalise_batch(call) if training else without_dropout(call)))
             return calls[-1][1]
 

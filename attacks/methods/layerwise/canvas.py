@@ -1,11 +1,10 @@
 """Holds signals, images and volumes under search."""
 
 import torch
-from scipy.fft import dct
 from torch import Tensor
-from torch.nn import functional as F
 
 from fedsim.attacks.feasible_set import CHROMA, FeasibleSet
+from fedsim.attacks.matching.priors.dct import OPPONENTS, cosines
 
 CORNER = 0.01
 """Below the root of this, a step between neighbours costs its square and not its size."""
@@ -29,12 +28,11 @@ class Canvas:
         self._cosines, squares = {}, torch.ones_like(self._middle)
         for axis in self.axes:
             size = shape[axis - 1]
-            self._cosines[axis] = torch.from_numpy(dct(torch.eye(size).numpy(), axis=0, norm="ortho")).to(device)
+            self._cosines[axis] = cosines(size).to(device)
             squares = squares + torch.arange(size, device=device).view(-1, *[1] * (len(shape) - axis)) ** 2
         self._gains = squares ** (-fall / 2) / (squares**-fall).mean().sqrt()
         self._coloured = feasible.is_image and shape[0] == 3
-        opponents = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
-        self._colours = (opponents * torch.tensor(COLOUR_PACES)[:, None]).to(device)
+        self._colours = (OPPONENTS * torch.tensor(COLOUR_PACES)[:, None]).to(device)
 
     def inputs(self) -> Tensor:
         waves = self._transform(self.values) * self._gains
@@ -50,8 +48,8 @@ class Canvas:
         self.values.data.copy_(self._transform(self._transform(inputs) / self._gains, inverse=True))
 
     def _transform(self, values: Tensor, *, inverse: bool = False) -> Tensor:
-        for axis, cosines in self._cosines.items():
-            values = (values.movedim(axis, -1) @ (cosines if inverse else cosines.T)).movedim(-1, axis)
+        for axis, waves in self._cosines.items():
+            values = (values.movedim(axis, -1) @ (waves if inverse else waves.T)).movedim(-1, axis)
         return values
 
     def roughness(self, inputs: Tensor) -> Tensor:

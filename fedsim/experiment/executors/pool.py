@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from joblib import cpu_count
 
@@ -23,6 +24,9 @@ from fedsim.runtimes import Runtime
 
 Progress = Callable[[str, int], Callable[[], None]]
 """A function that is told a stage's name and number of steps, and returns what to call after each step."""
+
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
 
 TAMPERING = "training with a server that tampers"
 MAX_WORKERS = 8
@@ -81,6 +85,12 @@ class Pool:
                 else Workers(self._workers, start, folder / WORK / "shared.bin")
             )
         return self._others
+
+
+def grouped(run: Callable[[list[_In]], Sequence[_Out]], jobs: Mapping[str, Sequence[_In]]) -> dict[str, list[_Out]]:
+    """Run all the groups of `jobs` as one list, and return the results in the same groups."""
+    results = iter(run([job for own in jobs.values() for job in own]))
+    return {key: [next(results) for _ in own] for key, own in jobs.items()}
 
 
 def count_workers(asked: int | None) -> int:

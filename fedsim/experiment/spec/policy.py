@@ -58,7 +58,7 @@ class ResolvedPolicy:
         return min(rows, steps * self.federation.batch_size)
 
     def weight(self, rows: int) -> float:
-        return min(rows, self.federation.batch_size) if self.federation.one_batch else rows
+        return self.federation.weight(rows)
 
     def budget(self, rows: int) -> Budget | None:
         settings = self.policy.dp_sgd

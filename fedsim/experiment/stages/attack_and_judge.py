@@ -10,7 +10,7 @@ from fedsim.attacks.analysis.estimate import MAX_SAMPLES
 from fedsim.core.errors import abridge, describe
 from fedsim.core.gallery import Pairs, load_gallery
 from fedsim.core.results import ALL_ROUNDS, Attempt, Failure, View
-from fedsim.experiment.executors.pool import Pool
+from fedsim.experiment.executors.pool import Pool, grouped
 from fedsim.experiment.jobs.context import JobContext
 from fedsim.experiment.jobs.probe import Probe, Probed
 from fedsim.experiment.jobs.score import Outcome, Score
@@ -52,8 +52,8 @@ class Findings:
 def attack_all(pool: Pool, stage: str, updates: Mapping[str, Sequence[UpdateRecord]]) -> dict[str, Attacked]:
     attacks = list(enumerate(pool.context.spec.public.attacks, 1))
     jobs = {key: [Score(u, name, n) for u in own if u.file for n, name in attacks] for key, own in updates.items()}
-    outcomes = iter(pool.run(stage, Outcome, [job for own in jobs.values() for job in own]))
-    return {key: Attacked([next(outcomes) for _ in own], skipped=too_large(updates[key])) for key, own in jobs.items()}
+    outcomes = grouped(lambda every: pool.run(stage, Outcome, every), jobs)
+    return {key: Attacked(own, skipped=too_large(updates[key])) for key, own in outcomes.items()}
 
 
 def too_large(updates: Sequence[UpdateRecord]) -> str | None:
@@ -64,8 +64,7 @@ def too_large(updates: Sequence[UpdateRecord]) -> str | None:
 
 
 def probe_all(pool: Pool, stage: str, probes: Mapping[str, Sequence[Probe]]) -> dict[str, Attacked]:
-    results = iter(pool.run(f"{stage}: training", Probed, [probe for own in probes.values() for probe in own]))
-    made = {key: [next(results) for _ in own] for key, own in probes.items()}
+    made = grouped(lambda every: pool.run(f"{stage}: training", Probed, every), probes)
     updates = {key: [update for probed in own for update in probed.updates] for key, own in made.items()}
     return {
         key: Attacked(attacked.outcomes, [probed.failure for probed in made[key] if probed.failure][:1])

@@ -131,8 +131,7 @@ class RealRecords:
         jobs = {}
         for name in names:
             policy, members = self.spec.public.policy(name).policy, self._members(name)
-            secure = policy.secure_aggregation
-            if secure and not (secure.colluders or secure.dropout or policy.server) and self._method == "list":
+            if policy.releases_its_sum and self._method == "list":
                 members.released = members.model_copy(
                     update={"tested_alone": None, "alone": None, "sites": {}, "groups": {}}
                 )

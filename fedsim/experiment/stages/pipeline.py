@@ -18,7 +18,7 @@ from fedsim.core.results import (
     View,
 )
 from fedsim.core.spaces import examples
-from fedsim.experiment.executors.pool import Pool
+from fedsim.experiment.executors.pool import Pool, grouped
 from fedsim.experiment.jobs.canaries import Infer, Inferred
 from fedsim.experiment.jobs.probe import Probe
 from fedsim.experiment.jobs.tamper import Cheated, Tamper
@@ -76,8 +76,7 @@ class Pipeline:
     def run(self) -> str | None:
         """Run every stage, and return the policy to recommend."""
         experiment, repeats = self.experiment, range(self.experiment.repeats)
-        trials = iter(self.train([Train(name, repeat) for name in self.controls for repeat in repeats]))
-        self.trials = {name: [next(trials) for _ in repeats] for name in self.controls}
+        self.trials = grouped(self.train, {name: [Train(name, own) for own in repeats] for name in self.controls})
         attacked = self._attack("received", list(self.trials))
         for name, own in attacked.items():
             own.failures.extend(self._gaps(name)[:1])
@@ -118,7 +117,8 @@ class Pipeline:
         """Hold a policy's guarantees against its evidence, and set its verdict."""
         for given in self.policies[name].guarantees if self.spec.public.policy(name).defenses.guard else ():
             given.conditions += [NO_REFUSAL] * (NO_REFUSAL not in given.conditions)
-        review_guarantees(self.policies[name], self.spec.sizes, independent=self.spec.data.roster.independent)
+        sizes = {client.name: size for client, size in zip(self.spec.data.clients, self.spec.sizes, strict=True)}
+        review_guarantees(self.policies[name], sizes, independent=self.spec.data.roster.independent)
         conclude(self.policies[name])
 
     def further(self, name: str, probes: Sequence[Probe]) -> Attacked:
@@ -213,7 +213,7 @@ class Pipeline:
             policy = self.spec.public.policy(name).policy
             if result.split or result.verdict != "leaks":
                 continue
-            if (secure := policy.secure_aggregation) and not (secure.colluders or secure.dropout or policy.server):
+            if policy.releases_its_sum:
                 result.released = result.received.model_copy(update={"attempts": []})  # the same sum
             else:
                 wanted.append(name)
@@ -273,13 +273,13 @@ class Pipeline:
 
     def _tamper(self) -> None:
         jobs = {name: [Tamper(name, ploy) for ploy in self.ploys(name)] for name in self._trained()}
-        trials = iter(self.tamper([job for own in jobs.values() for job in own]))
-        cheated = {name: [next(trials) for _ in own] for name, own in jobs.items()}
-        self.trapped = judge_tampering(self.pool.context, cheated, self.policies)
+        self.trapped = judge_tampering(self.pool.context, grouped(self.tamper, jobs), self.policies)
 
     def _confirm(self, name: str, count: int) -> View:
         compared = self.compared[name]
-        assert compared.exposed
+        if not compared.exposed:
+            why = "No attack on a single update of it gave a result."
+            return View(verdict="inconclusive", reason=why, unfair=why)
         size = compared.view.stress_samples
         first, like = (stress.updates_at(self.pool), None) if size else (0, compared.exposed.update)
         probes = [Probe(name, number, size, like, kept=False) for number in range(first, first + count)]
@@ -293,5 +293,5 @@ class Pipeline:
 
 
 def _weakest(guarantees: Sequence[Guarantee]) -> list[Guarantee]:
-    """Return, for each mechanism, the repeat with the largest ε."""
-    return list({g.mechanism: g for g in sorted(guarantees, key=lambda g: g.epsilon)}.values())
+    """Return, for each mechanism, the repeat whose ε is void, or else the largest."""
+    return list({g.mechanism: g for g in sorted(guarantees, key=lambda g: (bool(g.void), g.epsilon))}.values())

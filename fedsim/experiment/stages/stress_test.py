@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from fedsim.core.results import StressTest, View
+from fedsim.core.results import FAINT, StressTest, View
 from fedsim.experiment.executors.pool import Pool
 from fedsim.experiment.jobs.probe import Probe
 from fedsim.experiment.stages.attack_and_judge import Findings, judge, probe_all
@@ -10,7 +10,6 @@ from fedsim.experiment.stages.attack_and_judge import Findings, judge, probe_all
 SIZES = (2, 4, 8, 16, 32, 64, 128, 256)
 BROKEN = 0.5
 """The share that the control must give up. Where it barely leaks, any policy would seem to resist."""
-USUAL_LIMIT = 0.05
 
 
 def is_needed(control: View, limit: float | None) -> bool:
@@ -18,7 +17,7 @@ def is_needed(control: View, limit: float | None) -> bool:
 
     It is not needed where the attacks gave no result at all: fewer samples would not mend that.
     """
-    return control.recovered is not None and _share(control) <= min(USUAL_LIMIT if limit is None else limit, BROKEN)
+    return control.recovered is not None and _share(control) <= min(FAINT if limit is None else limit, BROKEN)
 
 
 def stress_test(pool: Pool, control: str, others: Sequence[str]) -> tuple[StressTest, dict[str, Findings]]:

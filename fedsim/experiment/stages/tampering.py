@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from fedsim.core.gallery import Pairs
-from fedsim.core.results import Guarantee, PolicyResult, Tampered
+from fedsim.core.results import FAINT, MEANINGFUL_EPSILON, Guarantee, PolicyResult, Tampered, View
 from fedsim.defenses.accounting import client_guarantees
 from fedsim.experiment.jobs.context import JobContext
 from fedsim.experiment.jobs.tamper import Cheated
@@ -14,6 +14,8 @@ from fedsim.experiment.stages.transcripts import AttackedTranscripts
 from fedsim.scoring.tally import Tally
 
 _OTHER_TRAINING = "This policy trains in another way than the control, and traps that do not fit it show nothing."
+_GUARDED = "A guard only refuses the traps that it knows. That ours failed does not show that stealthier ones would."
+_WEAK_TRAPS = "The traps took few records even with no defense, so they cannot vouch for any policy."
 
 
 def judge_tampering(
@@ -39,11 +41,29 @@ def judge_tampering(
         worst = found.view.worst_attempts()
         policy.tampered = result = Tampered(**dict(found.view), guarantees=_left(policy, resolved, context.spec.sizes))
         result.records, result.samples = Tally.of(worst).recovered if worst else 0, sum(a.samples for a in worst)
-        if resolved.policy.federation and result.verdict == "resisted":
-            result.verdict, result.reason, result.unfair = "inconclusive", _OTHER_TRAINING, _OTHER_TRAINING
+        if (
+            not result.unfair
+            and control
+            and name != policy.control
+            and (doubt := _doubt(result, resolved, control.view))
+        ):
+            result.unfair = doubt
+            if result.verdict == "resisted":
+                result.verdict, result.reason = "inconclusive", doubt
         if result.above_chance and (pairs := pairs_of(context, found)) and pairs.recovered.any():
             shown[name] = pairs
     return shown
+
+
+def _doubt(found: Tampered, resolved: ResolvedPolicy, control: View) -> str | None:
+    """Return why little recovered under a policy would show nothing, or None. A meaningful ε needs no traps to fail."""
+    if (given := found.best_guarantee) and given.epsilon <= MEANINGFUL_EPSILON and not given.too_weak:
+        return None
+    if resolved.policy.federation:
+        return _OTHER_TRAINING
+    if resolved.defenses.guard:
+        return _GUARDED
+    return _WEAK_TRAPS if (control.recovered or 0.0) - (control.chance or 0.0) <= FAINT else None
 
 
 def _left(policy: PolicyResult, resolved: ResolvedPolicy, sizes: Sequence[int]) -> list[Guarantee]:
