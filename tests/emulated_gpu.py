@@ -58,7 +58,7 @@ class Kernels(TorchDispatchMode):
             raise RuntimeError(f"Expected all tensors to be on the same device, in {func}")
         self.emulator.kernels += GPU in sides
         result = func(*args, **kwargs or {})
-        self.emulator.note(result, next(iter(sides), None), unless=given)
+        self.emulator.note(result, next(iter(sides), None), unless=[own for own in given if side(own)])
         return result
 
 

@@ -103,10 +103,13 @@ def _large_product(
 @cache
 def _writer(operation: Any) -> tuple[Any, list[str]] | None:
     """Return the form of an operation that writes into given tensors, and their names, unless it merely copies."""
-    packet, wanted = operation.overloadpacket, list(map(str, operation._schema.arguments))
-    for other in (getattr(packet, own) for own in packet.overloads()):
+    packet = operation.overloadpacket
+    for other in (getattr(packet, own) for own in sorted(packet.overloads())):
         outs = [own.name for own in other._schema.arguments if own.is_out]
-        alike = [str(own) for own in other._schema.arguments if not own.is_out] == wanted
-        if outs and alike and torch.Tag.generated not in other.tags:
+        if outs and _inputs(other) == _inputs(operation) and torch.Tag.generated not in other.tags:
             return other, outs
     return None
+
+
+def _inputs(operation: Any) -> list[tuple[str, str]]:
+    return [(own.name, str(own.type)) for own in operation._schema.arguments if not own.is_out]

@@ -21,7 +21,7 @@ _CALM_STEPS = 10
 """The number of steps in a row for which the misfit must stay below `SOLVED`."""
 _WARM_UP = 2
 """The steps before the first is recorded. They make masks and fill caches, which later steps do not."""
-_MIN_STAGE_STEPS = 24
+_MIN_STAGE_STEPS = 25
 """The fewest steps that a recording serves, since making it costs as much as four."""
 _MIN_STAGES, _MAX_STAGES = 3, 32
 """A search with fewer stages is not recorded: its schedule would be too coarse."""

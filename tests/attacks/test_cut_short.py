@@ -9,6 +9,7 @@ from torch import nn
 
 import fedsim as api
 from fedsim.attacks import base, run_attack
+from fedsim.attacks.analysis.estimate import GradientEstimate
 from fedsim.attacks.candidate import Candidate
 from fedsim.attacks.methods.exact.pipeline import Exact
 from fedsim.attacks.methods.gradient_matching import Cosine
@@ -133,6 +134,13 @@ def test_a_crash_costs_only_its_own_stage(monkeypatch, module, function, stage):
     assert result.cut_short is None
 
 
+@pytest.fixture
+def every_search(monkeypatch):
+    """Lets every search run in full, however hopeless the noise makes it."""
+    monkeypatch.setattr(GradientEstimate, "drowned", False)
+
+
+@pytest.mark.usefixtures("every_search")
 def test_a_crash_cuts_short_an_attack_that_then_fails(monkeypatch):
     monkeypatch.setattr(Exact, "run", crash)
     update = noisy(gradient_of(mlp(), INPUTS, LABELS), -40)
@@ -165,7 +173,11 @@ def clock(monkeypatch):
 
 
 def slow_passes(model, clock, seconds):
-    model.register_forward_pre_hook(lambda *_: clock.__setitem__(0, clock[0] + seconds))
+    def wait(_, given):
+        given[0].sum().item()  # a model that reads its inputs is run in every step, and not replayed
+        clock[0] += seconds
+
+    model.register_forward_pre_hook(wait)
 
 
 @pytest.mark.parametrize(("seconds", "hurried"), [(100.0, True), (400.0, False)])
@@ -186,6 +198,7 @@ def test_only_a_limit_that_takes_usual_steps_away_cuts_a_search_short(monkeypatc
         (base, "find_templates", "the matched filter"),
     ],
 )
+@pytest.mark.usefixtures("every_search")
 def test_a_stage_that_never_looks_at_the_clock_is_interrupted(monkeypatch, clock, module, function, stage):
     def endless(*args, **kwargs):
         for _ in range(1000):

@@ -10,9 +10,14 @@ from test_epochs import mlp as table_mlp
 from test_methods import INPUTS, KINDS, LABELS, ROWS, of_model, seen, update_of
 from torch import nn
 
+from fedsim.attacks import build_attack, run_attack
 from fedsim.core.errors import InputError
 from fedsim.defenses import Prune, Quantise
-from helpers import attack, federate, gradient_of, make, mlp, noisy, observe, trained_locally
+from helpers import federate, gradient_of, make, mlp, noisy, observe, trained_locally
+
+
+def attack(name, observation, **settings):
+    return run_attack(build_attack(name, settings), observation)
 
 
 def after_steps(optimizer, **training):
@@ -117,9 +122,9 @@ def test_whole_epochs(settings):
 )
 def test_training_there_gives_the_same_model(setup, changes):
     changes = [*changes, "federation.batch_size=100", "federation.rounds=1"]
-    here = federate(setup(*changes), "p")[0].model.state_dict()
+    here = federate(setup(*changes), "p").model.state_dict()
     with emulated_gpu() as gpu:
-        there = federate(setup(*changes, 'federation.device="auto"'), "p")[0].model.state_dict()
+        there = federate(setup(*changes, 'federation.device="auto"'), "p").model.state_dict()
     assert gpu.kernels
     torch.testing.assert_close(there, here)
 

@@ -184,7 +184,7 @@ def cases():
 def few_steps(monkeypatch):
     """Some searches have a fixed number of steps. Whether one crashes shows in its first few."""
     for module in (coordinate_matching, ica, feature_inversion, conv_span, tableak, unmixing):
-        monkeypatch.setattr(module, "minimise", lambda f, v, steps, deadline: minimise(f, v, min(steps, 5), deadline))
+        monkeypatch.setattr(module, "minimise", lambda f, v, steps, limit, **_: minimise(f, v, min(steps, 5), limit))
     monkeypatch.setattr(matrix_completion, "STEPS", 5)
     monkeypatch.setattr(closed_form, "_ITERATIONS", 5)
     monkeypatch.setattr(matched_filter, "RANDOM_PROBES", 4)

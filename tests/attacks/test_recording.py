@@ -7,6 +7,7 @@ from test_on_a_gpu import UPDATES
 
 from fedsim.attacks.analysis.pipeline import estimate_gradient
 from fedsim.attacks.matching.loop import Matching, _Search
+from fedsim.attacks.numerics.kernels import _writer
 from fedsim.attacks.numerics.low_rank import is_white
 from fedsim.attacks.numerics.optimize import Variable, _Adam
 from fedsim.attacks.numerics.recording import Occasionally, Recording
@@ -34,7 +35,7 @@ def test_a_replay_gives_the_gradient_at_other_inputs(update):
             search.inputs.copy_(estimate.feasible.typical(estimate.samples))
     assert recording.replayable
     (loss, gradient), (expected_loss, expected) = recording(), recorded()
-    assert loss == pytest.approx(expected_loss, rel=1e-4)
+    assert loss.item() == pytest.approx(expected_loss.item(), rel=1e-4)
     assert (gradient - expected).norm() < 1e-3 * expected.norm() < (before - expected).norm()
 
 
@@ -114,3 +115,12 @@ def test_auto_searches_the_hull_unless_noise_hides_every_direction(snr, searched
     plain = UPDATES["plain"]()
     notes = attack("auto", observe(plain.model, noisy(plain.update, snr), samples=4), steps=3).notes
     assert any("Searched the affine hull" in note for note in notes) == searched
+
+
+@pytest.mark.parametrize(
+    ("name", "overload", "writer"),
+    [("sum", "dim_IntList", "IntList_out"), ("clamp_min", "default", "out"), ("clamp_min", "Tensor", "Tensor_out")],
+)
+def test_a_kernel_is_repeated_by_the_form_that_takes_its_arguments(name, overload, writer):
+    packet = getattr(torch.ops.aten, name)
+    assert _writer(getattr(packet, overload)) == (getattr(packet, writer), ["out"])

@@ -57,7 +57,7 @@ def test_the_model_is_the_same(setup, tmp_path, monkeypatch, model, changes, tog
 
     def trained(*more):
         alone.clear()
-        return digest(federate(setup(*changes, *more), "p")[0].model.state_dict().values()), len(alone)
+        return digest(federate(setup(*changes, *more), "p").model.state_dict().values()), len(alone)
 
     (expected, turns), (found, left) = trained("federation.timeout=600"), trained()
     assert found == expected
