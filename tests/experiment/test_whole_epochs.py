@@ -15,6 +15,8 @@ EPOCHS = (
     "adversary.attacks=[{name='epochs', steps=300}]",
 )
 LOUD = 'policies.loud.client=[{name="clip", max_norm=0.1}, {name="noise", multiplier=3.0}]'
+NARROW = "model.args.hidden=[52, 52]"
+"""A model under which one round of the sum says clearly less than four."""
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +31,7 @@ def on_transcripts(policy):
 
 
 def test_rows_come_out_of_the_secure_sum_and_again_from_the_folder(run, fedsim, tmp_path):
-    results = run(*EPOCHS, "policies.sum.secure_aggregation=true", LOUD, options=("--jobs", 1, "--redact"))
+    results = run(*EPOCHS, NARROW, "policies.sum.secure_aggregation=true", LOUD, options=("--jobs", 1, "--redact"))
     policies = results["policies"]
     assert [policy["verdict"] for policy in policies.values()] == ["leaks", "leaks", "resisted"]
     (whole,) = on_transcripts(secure := policies["sum"])
