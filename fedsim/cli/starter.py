@@ -12,15 +12,19 @@ import pandas as pd
 import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from fedsim.attacks.methods.epochs.plan import why_not_model
+from fedsim.attacks.tracing.linear_layers import find_structure
 from fedsim.clients.training import local_update, plan_batches
 from fedsim.config import Data, Experiment, Federation, override
 from fedsim.core.columns import Inputs, Mask
 from fedsim.core.errors import InputError, validating
+from fedsim.core.observation import Observation
 from fedsim.core.plugins import HUB, is_plugin
+from fedsim.core.results import FAINT
 from fedsim.core.seeds import seeded
 from fedsim.core.spaces import ImageSpace
 from fedsim.core.tasks import Classification
-from fedsim.core.tensors import norm, separate
+from fedsim.core.tensors import norm, separate, trainable
 from fedsim.data import load_data, reader_of
 from fedsim.data.catalogue import BUNDLED, TORCHVISION
 from fedsim.data.columns import words_of
@@ -32,6 +36,8 @@ from fedsim.data.sheets import first_rows, read_sheet
 from fedsim.data.tables import load_tables
 from fedsim.experiment.spec.auditor import AuditorSpec
 from fedsim.experiment.spec.public import Overrides
+from fedsim.experiment.time_estimate import USUALLY_BROKEN
+from fedsim.scoring.members import outsiders_needed
 
 LABELS = ("label", "target", "class", "outcome", "y", "diagnosis", "response", "result", "fraud", "default", "churn")
 SITES = ("site", "hospital", "centre", "center", "clinic", "institution", "facility", "bank", "branch", "client")
@@ -44,16 +50,20 @@ BATCHES = {"text": 8, "sequence": 4, "graph": 1}
 """The batch of each kind of data that starts from FedSGD, since whole epochs of it cannot be attacked."""
 MAX_TRIED = 2048
 """The most rows that are trained on to find the size of an update."""
+MAX_HOLDOUT = 0.5
 UNBALANCED = 2.0
 """Classes are unbalanced where the commonest has more than this many times the rows of the rarest."""
 MIN_WORDS = 3
 """The fewest words that a typical cell has in a column of text."""
+_SHOWN = ("clients", "algorithm", "rounds", "batch_size", "optimizer", "lr")
+"""The settings of the federation that the file always has a place for."""
 _COMMENTS = {
     "label": "the column to predict",
     "task": "what the model predicts",
     "text": "the column that the model reads",
     "site": "one client for each value",
     "columns": "the data has no header. Put the real names here, and in label",
+    "holdout": "more than usual, since the goal needs some 300 records that no client trains on",
     "size": "smaller than the originals, to keep the attacks quick",
 }
 
@@ -63,7 +73,7 @@ def write_starter(
 ) -> AuditorSpec:
     """Write an experiment for the data at `source` to `out`, and return its spec.
 
-    `settings` are ``data.KEY=VALUE`` or ``model.KEY=VALUE``. Nothing is written unless the data loads.
+    `settings` change the data, the model or the federation. Nothing is written unless the data loads.
     """
     if out.exists():
         raise InputError(f"{out} already exists, and fedsim never overwrites it. Choose another --out.")
@@ -74,15 +84,18 @@ def write_starter(
     data = {"source": Path(os.path.relpath(source, out.parent)).as_posix() if local else source}
     given = {key: value for key, value in {"label": label, "site": site, "task": task}.items() if value}
     document = override({"data": data | given}, settings)
-    if set(document) - {"data", "model"}:
-        raise InputError("init takes only settings of the data and the model, such as --set data.encoding=cp1252.")
+    if set(document) - {"data", "model", "federation"}:
+        raise InputError("init takes only settings of the data, the model and the federation, such as data.limit=5000.")
     if isinstance(model := document.get("model"), dict) and str(model.get("name")).startswith(HUB):
         model["args"] = {"library_defaults": True} | args if isinstance(args := model.get("args", {}), dict) else args
     with validating():
         guessed = {} if named or is_plugin(source) else _guess(Data.model_validate(document["data"]), out.parent)
         document["data"] |= guessed
         spec = _load(document, out.parent)
-    text = _render(document["data"], guessed, spec)
+        if "holdout" not in document["data"] and (share := _holdout(spec)):
+            document["data"]["holdout"] = share
+            spec = _load(document, out.parent)
+        text = _render(document["data"], guessed, spec, document.get("federation", {}))
     Experiment.model_validate(tomllib.loads(text))
     with out.open("x", encoding="utf-8") as file:
         file.write(text)
@@ -101,6 +114,15 @@ def _load(document: dict[str, Any], folder: Path) -> AuditorSpec:
     model = {"name": name} if name else {"name": "mlp", "args": {"hidden": [256, 128]}}
     model = given if "name" in (given := document.get("model", {})) else model | given
     return AuditorSpec.load(Experiment.model_validate(document | {"model": model}), folder, Overrides(), data)
+
+
+def _holdout(spec: AuditorSpec) -> float | None:
+    """Return a share to hold out that supports the goal, if the usual one does not and the data allows it."""
+    counts = [len(client.decoys) for client in spec.data.clients]
+    lack = outsiders_needed(FAINT) / max(1, sum(counts) if spec.data.identically_distributed else min(counts))
+    held = sum(len(client.held_out) for client in spec.data.clients)
+    share = math.ceil(105 * lack * held / (held + sum(spec.sizes))) / 100
+    return share if lack > 1 and 0 < share <= MAX_HOLDOUT else None
 
 
 def _guess(settings: Data, folder: Path) -> dict[str, Any]:
@@ -174,7 +196,7 @@ def _is_headless(rows: list[list[str]]) -> bool:
     return sum(like_data) > len(like_data) / 2
 
 
-def _render(data: dict[str, Any], guessed: dict[str, Any], spec: AuditorSpec) -> str:
+def _render(data: dict[str, Any], guessed: dict[str, Any], spec: AuditorSpec, given: dict[str, Any]) -> str:
     templates = Environment(
         loader=PackageLoader("fedsim", ""), undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
     )
@@ -187,9 +209,12 @@ def _render(data: dict[str, Any], guessed: dict[str, Any], spec: AuditorSpec) ->
         notes=notes,
         model=spec.experiment.model,
         clients=None if spec.data.by_site else len(spec.data.clients),
+        others={key: value for key, value in given.items() if key not in _SHOWN},
         regression=spec.public.task.reads == "regression",
         metric=_metric(spec),
-        federation=(federation := _federation(spec)),
+        federation=(federation := _federation(spec, given)),
+        beyond_reach=_beyond_reach(spec, federation),
+        large=spec.experiment.model.name.startswith(HUB),
         bound=_typical_norm(spec, federation),
     )
 
@@ -204,7 +229,28 @@ def _metric(spec: AuditorSpec) -> str | None:
     return "auc" if len(spec.data.classes) == 2 else "balanced_accuracy"
 
 
-def _federation(spec: AuditorSpec) -> Federation:
+def _beyond_reach(spec: AuditorSpec, federation: Federation) -> bool:
+    """Return whether no reconstruction can vouch for a policy here, so that only an ε can."""
+    if spec.experiment.model.name.startswith(HUB):  # the dozens of attacks behind a bound would take days
+        return True
+    if federation.steps(min(spec.sizes)) * federation.batch_size <= USUALLY_BROKEN or min(spec.sizes) <= USUALLY_BROKEN:
+        return False
+    model = spec.model()
+    seen = Observation(model=model, update=(update := trainable(model)), space=spec.space)
+    return why_not_model(seen, find_structure(model, update, spec.space, federation.batch_size)) is not None
+
+
+def _federation(spec: AuditorSpec, given: dict[str, Any]) -> Federation:
+    """Return the usual federation for this data and model, with the settings that the user has `given`."""
+    usual = _usual_federation(spec).model_dump(include=set(_SHOWN))
+    if {"local_epochs", "local_steps", "strategy"} & set(given):
+        usual["algorithm"] = "fedavg"
+    if given.get("optimizer", "sgd") != "sgd" == usual["optimizer"]:
+        del usual["lr"]
+    return Federation.model_validate(usual | given)
+
+
+def _usual_federation(spec: AuditorSpec) -> Federation:
     regression = spec.public.task.reads == "regression"
     if (model := spec.experiment.model).name.startswith(HUB):  # fine-tuning
         lr = 2e-4 if model.args.get("lora") else 5e-5

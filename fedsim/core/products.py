@@ -4,7 +4,7 @@ On AMD's processors MKL, which torch calls by default, leaves half of the vector
 choice follows from the shapes and the processor, and never from a clock, so a result can be repeated.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,9 @@ _WIDE_VECTORS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_
 
 def is_large(left: Tensor, right: Tensor) -> bool:
     """Return whether these two matrices are large, and of the kind that oneDNN multiplies."""
-    plain = _WIDE_VECTORS and left.is_cpu and left.dtype == torch.float32
+    plain = (
+        _WIDE_VECTORS and left.is_cpu and left.layout == right.layout == torch.strided and left.dtype == torch.float32
+    )
     plain = plain and right.dtype == left.dtype and not torch.is_autocast_enabled("cpu")
     return plain and left.numel() * right.shape[1] >= MIN_PRODUCTS and min(*left.shape, right.shape[1]) >= 4
 
@@ -43,17 +45,24 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return what `torch.nn.functional.linear` does."""
-    if input.ndim != 2 or weight.ndim != 2 or not suits_onednn(input, weight.T):
+    if input.ndim < 2 or weight.ndim != 2 or not suits_onednn(rows := input.flatten(0, -2), weight.T):
         return F.linear(input, weight, bias)
-    result = product(input, weight.T)
-    return result if bias is None else result.add_(bias)
+    result = product(rows, weight.T)
+    return (result if bias is None else result.add_(bias)).view(*input.shape[:-1], -1)
+
+
+def quicker(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Make one of a model's calls, by `linear` if it is a fully connected layer's."""
+    if function is torch.addmm and len(args) == 3 and args[0].ndim == 1 and not kwargs:  # as in GPT-2
+        return linear(args[1], args[2].T, args[0])
+    return (linear if function is F.linear else function)(*args, **kwargs)
 
 
 class QuickLinear(TorchFunctionMode):
     """Within this context a model's fully connected layers use `linear`."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (linear if func is F.linear else func)(*args, **kwargs or {})
+        return quicker(func, args, kwargs or {})
 
 
 class _Product(Function):

@@ -21,7 +21,7 @@ from fedsim.attacks.tracing.intercept import DROPOUTS, Call, intercept, pair
 from fedsim.attacks.tracing.linear_layers import normalise_batch, with_bias_column
 from fedsim.core.errors import AttackError
 from fedsim.core.observation import Observation
-from fedsim.core.products import linear, product
+from fedsim.core.products import product, quicker
 from fedsim.core.seeds import generator
 from fedsim.core.spaces import examples
 from fedsim.core.tensors import Tensors
@@ -268,7 +268,7 @@ class Tracer:
             if name == "max_pool2d" and call.args and call.input.ndim == 4:  # ten times quicker with channels last
                 inputs = call.input.contiguous(memory_format=torch.channels_last)
                 call = replace(call, args=(inputs, *call.args[1:]))
-            result = (linear if call.function is F.linear else call.function)(*call.args, **call.kwargs)
+            result = quicker(call.function, call.args, call.kwargs)
             if name not in ("linear", "addmm", "embedding", "conv1d", "conv2d", "conv3d"):
                 return result
             if name == "embedding" and call.function is not F.embedding:  # torch's own has the weights first

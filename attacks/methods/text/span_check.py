@@ -20,6 +20,7 @@ from fedsim.attacks.analysis.estimate import GradientEstimate
 from fedsim.attacks.numerics.deadline import Deadline
 from fedsim.attacks.numerics.low_rank import decompose
 from fedsim.attacks.tracing.intercept import DROPOUTS, Call, intercept
+from fedsim.core.products import quicker
 from fedsim.core.spaces import TextSpace
 
 MAX_SITES = 12
@@ -233,7 +234,7 @@ def once(call: Call, place: int, rows: Tensor, shared: int) -> Tensor:
 
     def project(part: Tensor) -> Tensor:
         args = (*call.args[:place], part.flatten(0, 1), *call.args[place + 1 :])
-        outputs: Tensor = Call(call.function, args, call.kwargs)()
+        outputs: Tensor = quicker(call.function, args, call.kwargs)
         return outputs.view(*part.shape[:2], -1).expand(len(rows), -1, -1)
 
     outputs = torch.cat([project(rows[:1, :shared]), project(rows[:, shared:])], 1)
