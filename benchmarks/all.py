@@ -18,6 +18,7 @@ WITH_DATA = (
         "defenses",
         "against_peer",
         "targets",
+        "speed",
         "runtimes",
         "loading",
         "faint",

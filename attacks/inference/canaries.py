@@ -72,6 +72,8 @@ class CanaryScores:
         self._by_label = _label_effects(labels)
         self._totals = torch.zeros(2, len(labels), dtype=torch.float64)
         self._nearness: list[Tensor] = []
+        self._spanning = ""
+        """The layer whose span was last tested."""
         self._models: list[nn.Module] = []
 
     @property
@@ -84,18 +86,20 @@ class CanaryScores:
         return torch.cat([self._totals, peaks])
 
     def add(self, observation: Observation) -> None:
-        """Add an update's evidence. Where noise hides every direction of its first layer, only the first row gains."""
+        """Add an update's evidence. A layer in which noise hides every direction counts only as part of the whole."""
         whole = {k: observation.update[k] for k, _ in observation.model.named_parameters() if k in observation.update}
         first = next((key for key, value in whole.items() if value.ndim > 1 and value.any()), None)
         self.updates += 1
         if norm(whole):
             self._totals[0] += self._evidence(observation, whole)
-        if first is None or is_white(whole[first].flatten(1)):
+        directions = functools.cache(lambda key: None if is_white(whole[key].flatten(1)) else _Directions(whole[key]))
+        if first and (own := directions(first)):
+            self._totals[1] += self._evidence(observation, {first: own.damped().view(whole[first].shape)})
+        if self._spanning in whole and whole[self._spanning].any() and not directions(self._spanning):
             return
-        directions = functools.cache(lambda key: _Directions(whole[key]))
-        self._totals[1] += self._evidence(observation, {first: directions(first).damped().view(whole[first].shape)})
         if found := _first_linear(observation, self.inputs):
-            self._nearness.append(directions(found[0]).nearness(found[1]))
+            self._spanning = found[0]
+            self._nearness += [own.nearness(found[1]) for own in [directions(found[0])] if own]
 
     @torch.no_grad()
     def _evidence(self, observation: Observation, direction: Tensors) -> Tensor:

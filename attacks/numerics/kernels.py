@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from fedsim.core.products import is_large, product, suits_onednn, times
 
@@ -41,6 +42,12 @@ class Kernel:
         """The `results` are the tensors that it made or, if it works `in_place`, that it changed."""
         self.operation, self.args, self.kwargs, self.results, self.in_place = operation, args, kwargs, results, in_place
         self.reads, self.writes = set(map(place, tensors((*args, *kwargs.values())))), set(map(place, results))
+
+    def part_from(self, tensor: Tensor) -> None:
+        """Hold a view of the `tensor` in its place."""
+        if place(tensor) in self.reads | self.writes:
+            held = self.args, self.kwargs, self.results
+            self.args, self.kwargs, self.results = tree_map_only(Tensor, Tensor.detach, held)
 
 
 def repeater(kernel: Kernel, varying: Collection[int]) -> Call:

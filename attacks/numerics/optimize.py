@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,8 @@ _WARM_UP = 2
 """The steps before the first is recorded. They make masks and fill caches, which later steps do not."""
 _MIN_STAGE_STEPS = 25
 """The fewest steps that a recording serves, since making it costs as much as four."""
+_REPLAY_ERROR = 0.2
+"""The most that a replay's gradient may be off. Rounding flips a few masks, but a wrong replay is off by about 1."""
 _MIN_STAGES, _MAX_STAGES = 3, 32
 """A search with fewer stages is not recorded: its schedule would be too coarse."""
 _STAGE_STEPS = 50
@@ -55,6 +57,11 @@ LossFunction = Callable[[float], tuple[Tensor, Tensor]]
 """A function from progress in [0, 1] to the loss and the misfit without priors, each with one entry a restart."""
 
 
+class _Measured(NamedTuple):
+    misfit: Tensor
+    gradients: Sequence[Tensor]
+
+
 class _Adam:
     """Takes steps of Adam in place.
 
@@ -75,19 +82,35 @@ class _Adam:
         for variable, length in zip(self.variables, self.lengths, strict=True):
             length.fill_(rate * variable.lr / (1 - variable.momentum ** (step + 1)))
 
-    def step(self, progress: float) -> Tensor:
-        """Take a step, and return the misfit before it."""
+    def measure(self, progress: float) -> _Measured:
         loss, misfit = self.objective(progress)
-        gradients = torch.autograd.grad(loss.sum(), self.values, materialize_grads=True)
+        return _Measured(misfit.detach(), torch.autograd.grad(loss.sum(), self.values, materialize_grads=True))
+
+    def step(self, progress: float) -> _Measured:
+        """Take a step, and return what was measured before it."""
+        measured = self.measure(progress)
         with torch.no_grad():
-            for parts in zip(self.variables, gradients, self.means, self.squares, self.lengths, strict=True):
+            for parts in zip(self.variables, measured.gradients, self.means, self.squares, self.lengths, strict=True):
                 variable, gradient, mean, square, length = parts
                 gradient = gradient.sign() if variable.signed else gradient
                 mean.lerp_(gradient, 1 - variable.momentum)
                 square.mul_(0.99).addcmul_(gradient, gradient, value=0.01)
                 variable.value.addcdiv_(mean * length, square.sqrt().add_(1e-15), value=-1)
                 variable.project(variable.value)
-        return misfit.detach()
+        return measured
+
+    def agrees_with(self, recording: Recording[_Measured], progress: float) -> bool:
+        """Return whether a replay has the gradients of the objective itself, since a user's model may do anything."""
+        state = [*self.values, *self.means, *self.squares]
+        saved, expected = [own.detach().clone() for own in state], self.measure(math.nextafter(progress, 0)).gradients
+        try:
+            pairs = zip(recording().gradients, expected, strict=True)
+            return all((found - own).norm() <= _REPLAY_ERROR * own.norm() for found, own in pairs)
+        except (RuntimeError, TypeError, ValueError):
+            return False
+        finally:
+            for own, before in zip(state, saved, strict=True):
+                own.detach().copy_(before)
 
 
 def minimise(
@@ -108,15 +131,16 @@ def minimise(
             break
         adam.schedule(step, progress)
         if not replay or step < _WARM_UP or steps < _MIN_STAGES * _MIN_STAGE_STEPS:
-            misfit = adam.step(progress)
+            misfit = adam.step(progress).misfit
         elif recording and step < stage_end:
-            misfit = recording()
+            misfit = recording().misfit
         else:
             pace = progress / step
             stage_end = step + max(_MIN_STAGE_STEPS, round(1 / _MAX_STAGES / pace))
             middle, recording = (progress + min(1.0, pace * stage_end)) / 2, None  # frees the last one's tensors
             recording = Recording(functools.partial(adam.step, middle), [*adam.values, *adam.lengths])
-            misfit, replay = recording.result, recording.replayable
+            misfit = recording.result.misfit.clone()
+            replay = recording.replayable and (step > _WARM_UP or adam.agrees_with(recording, middle))
         if misfit.is_cpu or step % _CALM_STEPS == 0:  # each look makes a GPU wait
             finite = [value for value in misfit.flatten().tolist() if math.isfinite(value)]
             restless = restless if finite and min(finite) < SOLVED else step

@@ -69,22 +69,31 @@ class Occasionally:
 
 class _Kind(NamedTuple):
     is_view: bool
+    reshapes: bool
+    """Whether it changes a tensor's shape or strides in place."""
     written: list[tuple[int, str]]
     """The position and the name of each argument that the operation changes."""
     reads_values: bool
     """Whether it returns a number, or a tensor whose shape depends on the values."""
     irregular: bool
+    """Whether it draws random numbers, or keeps a workspace for its derivative as oneDNN's LSTM does."""
 
 
 @cache
 def _kind(operation: Any) -> _Kind:
     tags, arguments = set(operation.tags), enumerate(operation._schema.arguments)
     return _Kind(
-        operation.is_view or operation is torch.ops.aten._unsafe_view.default or torch.Tag.inplace_view in tags,
+        operation.is_view or operation is torch.ops.aten._unsafe_view.default,
+        torch.Tag.inplace_view in tags,
         [(position, own.name) for position, own in arguments if own.alias_info and own.alias_info.is_write],
         not tags.isdisjoint({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}),
-        torch.Tag.nondeterministic_seeded in tags,
+        torch.Tag.nondeterministic_seeded in tags or operation is torch.ops.aten.mkldnn_rnn_layer.default,
     )
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Return whether a tensor has memory of its own for each entry, unlike a sparse one or autograd's zeros."""
+    return tensor.layout == torch.strided and not tensor._is_zerotensor()
 
 
 class _Recorder(TorchDispatchMode):
@@ -102,12 +111,15 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, kind = kwargs or {}, _kind(func)
+        if kind.reshapes:  # the kernels before must keep the shape that they knew
+            for kernel in self.kernels:
+                kernel.part_from(args[0])
         result = func(*args, **kwargs)
         if func is torch.ops.aten.lift_fresh.default:  # a tensor of Python's numbers, which the step may write over
             func, args, kind = torch.ops.aten.clone.default, (result.clone(),), _kind(torch.ops.aten.clone.default)
-        if kind.is_view or not self.regular:
+        if kind.is_view or kind.reshapes or not self.regular:
             return result
-        if kind.irregular or any(own.layout != torch.strided for own in tensors((*args, result))):
+        if kind.irregular or not all(map(_is_plain, tensors((*args, result)))):
             self._give_up()
             return result
         if func is torch.ops.aten.index.Tensor:  # only a mask decides the result's shape

@@ -60,6 +60,7 @@ class AppPipeline(Pipeline):
     def __init__(self, evidence: Evidence, pool: Pool) -> None:
         super().__init__(pool)
         self.app, self._evidence = evidence.app, evidence
+        self._doubts = list(evidence.doubts)
         self._further: dict[str, list[UpdateRecord]] = {}
         self._seen: set[tuple[str, int]] = set()
         self._reruns = itertools.count(1)
@@ -71,7 +72,8 @@ class AppPipeline(Pipeline):
             try:
                 if isinstance(watched, str):
                     raise RunError(watched)
-                self._check_fresh(job.policy, watched)
+                if not self._is_fresh(job.policy, watched):
+                    self._doubts.append("The app seeds itself, so its repeats are copies and prove nothing further")
                 with threads(1):
                     trials.append(
                         Replay(job.policy, job.repeat, None, Replayed(self.spec, job.policy, watched))(context)
@@ -80,12 +82,12 @@ class AppPipeline(Pipeline):
                 trials.append(job.failed(context, str(error)))
         return trials
 
-    def _check_fresh(self, name: str, watched: Watched) -> None:
-        """Refuse a run that repeats an update of an earlier one, since the bounds take them for independent."""
+    def _is_fresh(self, name: str, watched: Watched) -> bool:
+        """Note a run's updates, and return whether none is an earlier run's. The bounds take them for independent."""
         marks = {(name, mark) for mark in watched.tape.marks()}
-        if marks & self._seen:
-            raise RunError("the app seeds itself, so further runs repeat the same updates")
+        fresh = marks.isdisjoint(self._seen)
         self._seen |= marks
+        return fresh
 
     def ploys(self, name: str) -> list[Ploy]:
         return ploys(self.spec.public.policy(name), masked=self._evidence.masked and name != UNDEFENDED)
@@ -121,7 +123,7 @@ class AppPipeline(Pipeline):
             for given in policy.guarantees
             if given.flawed and given.against == "server" and not (settings.client or settings.secure_aggregation)
         ]
-        if doubts := [*self._evidence.doubts, *void]:
+        if doubts := [*self._doubts, *void]:
             for view in filter(None, found):
                 view.unfair = view.unfair or f"{doubts[0]}."
                 if view.verdict == "resisted":
@@ -141,7 +143,8 @@ class AppPipeline(Pipeline):
     def _rerun(self, name: str, until: int) -> list[UpdateRecord]:
         number, spec, updates = next(self._reruns), self.spec, list[UpdateRecord]()
         watched = self._evidence.rerun(name, number, until)
-        self._check_fresh(name, watched)
+        if not self._is_fresh(name, watched):
+            raise RunError("the app seeds itself, so further runs repeat the same updates")
         used = {client: own for (at, client), own in watched.tape.used.items() if at == until}
         if (
             any(c >= len(spec.sizes) or (own.rows >= spec.sizes[c]).any() for c, own in used.items())

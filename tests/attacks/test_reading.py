@@ -1,10 +1,13 @@
 """What the client's arithmetic and its defenses did is read from the update itself."""
 
+import dataclasses
+
 import pytest
 import torch
 
 import fedsim as api
 from fedsim.attacks.analysis.pipeline import estimate_gradient
+from fedsim.attacks.analysis.targets import guess_targets
 from fedsim.defenses import Clip, Noise, Prune, Quantise
 from fedsim.models import build_model
 from helpers import PHOTOS, attack, gradient_of, make, mlp, noisy, observe, photos, psnr, trained_locally
@@ -141,3 +144,15 @@ def test_declared_noise_is_not_believed_behind_a_plugin(factor):
     defenses = ({"name": "noise", "multiplier": 1e-3, "scale": 1.0}, *PLUGIN)
     noise = estimate_gradient(observe(mlp(), update, defenses=defenses, samples=4), CPU).noise
     assert noise == pytest.approx(factor * 1e-3, rel=0.05)
+
+
+def test_the_gradient_is_in_the_models_order_whatever_the_files():
+    update = gradient_of(mlp(), *photos(4))
+    assert list(estimate_gradient(observe(mlp(), dict(reversed(update.items()))), CPU).gradient) == list(update)
+
+
+def test_granted_labels_are_sure_on_any_model():
+    inputs, labels = photos(4)
+    seen = dataclasses.replace(observe(mlp(), noisy(gradient_of(mlp(), inputs, labels), 0), samples=4), labels=labels)
+    estimate = estimate_gradient(seen, CPU)
+    assert guess_targets(estimate, estimate.network(), 4, 0.1).sure

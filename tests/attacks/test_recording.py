@@ -2,19 +2,46 @@
 
 import pytest
 import torch
-from test_methods import update_of
-from test_on_a_gpu import UPDATES
+from test_methods import of_model, update_of
+from test_on_a_gpu import UPDATES, through
 
 from fedsim.attacks.analysis.pipeline import estimate_gradient
 from fedsim.attacks.matching.loop import Matching, _Search
+from fedsim.attacks.numerics.deadline import Deadline
 from fedsim.attacks.numerics.kernels import _writer
 from fedsim.attacks.numerics.low_rank import is_white
-from fedsim.attacks.numerics.optimize import Variable, _Adam
+from fedsim.attacks.numerics.optimize import Variable, _Adam, minimise
 from fedsim.attacks.numerics.recording import Occasionally, Recording
 from fedsim.core.seeds import seeded
-from helpers import attack, noisy, observe
+from fedsim.core.spaces import SequenceSpace
+from helpers import attack, mlp, noisy, observe
 
 MATCHED = UPDATES | {kind: lambda kind=kind: update_of(kind) for kind in ("image", "patches", "table", "sequence")}
+MATCHED["square sequence"] = lambda: of_model("gru", SequenceSpace(shape=(3, 2)), 3, hidden=16, readout="mean")
+RUN_IN_FULL = {
+    "lstm": lambda: of_model("lstm", SequenceSpace(shape=(3, 2)), 2, hidden=16),
+    "abs": lambda: through(mlp(activation=torch.nn.Softsign)),
+}
+
+
+@pytest.mark.parametrize("update", RUN_IN_FULL)
+def test_a_model_that_cannot_be_replayed_is_searched_all_the_same(update):
+    result = attack("cosine", RUN_IN_FULL[update](), steps=80)
+    assert (result.residual < 0.1, [note for note in result.notes if "crashed" in note]) == (True, [])
+
+
+@pytest.mark.parametrize("fault", ["wrong", "crash"])
+def test_a_faulty_replay_is_noticed_and_leaves_no_trace(monkeypatch, fault):
+    def search(replay):
+        value = torch.ones(8)
+        minimise(lambda _: [(value - 3).square().sum()] * 2, [Variable(value, 0.01)], 80, Deadline(), replay=replay)
+        return value
+
+    def faulty(kernel, varying):
+        return (lambda: kernel.results[0].detach().add_(9)) if fault == "wrong" else lambda: torch.ones(2).view(3)
+
+    monkeypatch.setattr("fedsim.attacks.numerics.recording.repeater", faulty)
+    assert torch.equal(search(True), search(False))
 
 
 @pytest.mark.parametrize("update", MATCHED)

@@ -3,6 +3,7 @@
 import json
 import tomllib
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -130,3 +131,19 @@ def test_init_takes_a_file_of_texts_for_a_language_model(fedsim, tmp_path):
     (tmp_path / "notes.txt").write_text("\n".join(text for text, _ in sentences()))
     written = init(fedsim, tmp_path, "notes.txt", "--set", "model.args.width=32")
     assert (written["data"]["task"], written["model"]) == ("next_token", {"name": "transformer", "args": {"width": 32}})
+
+
+def test_init_takes_the_federation_and_holds_out_enough_for_its_goal(fedsim, tmp_path):
+    patients(1200).drop(columns="hospital").to_csv("patients.csv", index=False)
+    changes = ["--set", "federation.optimizer=adam", "--set", "federation.local_epochs=2"]
+    written = init(fedsim, tmp_path, "patients.csv", *changes)
+    assert [written["federation"][key] for key in ("optimizer", "lr", "local_epochs")] == ["adam", 0.001, 2]
+    assert 0.3 < written["data"]["holdout"] < 0.4
+    assert "Raise data.holdout" not in fedsim("run", "experiment.toml", "--check").out
+
+
+def test_init_asks_for_an_epsilon_where_no_attack_could_vouch_for_a_policy(fedsim, tmp_path):
+    pixels = digits(900)[0][:, :, 3:11, 3:11].numpy()
+    np.savez("strokes.npz", x=pixels, y=(pixels[:, 0] > pixels.max() / 2).astype(int))
+    written = init(fedsim, tmp_path, "strokes.npz", "--task", "segmentation", "--set", "data.holdout=0.1")
+    assert (written["goal"], list(written["policies"])) == ({"max_epsilon": 4.0}, ["dp-sgd"])

@@ -156,3 +156,11 @@ def test_the_examples_read_the_published_data(name, shape, rows):
         pytest.skip(f"{name} is not beside the project")
     data = load_data(experiment, ROOT / "examples")
     assert (data.space.shape, sum(len(c.train) + len(c.held_out) for c in data.clients)) == (shape, rows)
+
+
+def test_the_columns_of_two_sites_hold_the_values_of_both(tmp_path):
+    for name, start in (("a", 0), ("b", 100)):
+        np.savez(tmp_path / f"{name}.npz", x=start + np.arange(120.0).reshape(40, 3), y=np.arange(40) % 2)
+    data = load(tmp_path, {}, source=["a.npz", "b.npz"])
+    for client in data.clients:
+        torch.testing.assert_close(data.space.snap(client.train.inputs), client.train.inputs)

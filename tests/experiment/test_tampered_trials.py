@@ -4,12 +4,17 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fedsim.core.results import Guarantee, Tampered, View
+from fedsim.experiment.executors import pool
 from fedsim.experiment.federation import SimulatedFederation, launch_here
 from fedsim.experiment.jobs.context import JobContext
 from fedsim.experiment.jobs.tamper import Tamper
+from fedsim.experiment.run_folder import WORK
 from fedsim.experiment.spec.tampering import ploys
 from fedsim.experiment.stages.attack_and_judge import Attacked, judge
+from fedsim.experiment.stages.tampering import _doubt
 from fedsim.experiment.stages.transcripts import AttackedTranscripts
+from fedsim.runtimes import Runtime
 from fedsim.server.tampering import Tampering
 from kinds import write_text
 
@@ -138,3 +143,30 @@ def test_the_goal_holds_against_the_epsilon_that_a_cheating_server_leaves(run):
     assert shared["epsilon"] < 10 < shared["tampered"]["guarantees"][0]["epsilon"]
     assert "Against a server that cheats its ε" in shared["goal_reason"]
     assert private["tampered"]["guarantees"][0]["accounting"]["steps"] == 8 * 5
+
+
+@pytest.mark.parametrize(
+    ("policy", "taken", "epsilon", "doubt"),
+    [
+        (GUARD, 0.7, None, "A guard only"),
+        ("policies.p.federation={lr=0.1}", 0.7, None, "another way"),
+        (SECURE, 0.04, None, "took few records"),
+        (SECURE, 0.04, 50.0, "took few records"),
+        (GUARD, 0.04, 4.0, None),
+        (SECURE, 0.7, None, None),
+    ],
+)
+def test_traps_that_fail_vouch_only_in_a_fair_fight_or_under_an_epsilon(setup, policy, taken, epsilon, doubt):
+    claim = {"mechanism": "m", "unit": "record", "against": "server", "relation": "", "delta": 1e-6}
+    found = Tampered(verdict="resisted", reason="", guarantees=[Guarantee(epsilon=epsilon, **claim)] if epsilon else [])
+    control = View(verdict="leaks", reason="", recovered=taken, chance=0.0)
+    said = _doubt(found, setup(*TAMPER, policy).public.policy("p"), control)
+    assert doubt in said if doubt else said is None
+
+
+def test_a_standing_federation_is_never_sent_traps(setup, tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "open_federation", lambda *_: pytest.fail("the traps left this machine"))
+    (tmp_path / "out" / WORK).mkdir(parents=True)
+    context, standing = JobContext(setup(*TAMPER), tmp_path / "out", 1), Runtime("deployment", "127.0.0.1:1")
+    (cheated,) = pool.Pool(context, standing, 1, lambda *_: lambda: None).tamper([Tamper("none", "traps")])
+    assert cheated.outcomes[0][1].attempt.score.recovered > 70

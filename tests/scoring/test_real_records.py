@@ -173,6 +173,8 @@ def test_the_verdict_and_the_recommendation_count_every_threat(own, goal, verdic
 def test_more_members_than_an_epsilon_allows_void_it_unless_few_rows_were_drawn_or_a_person_has_several():
     found = policy(marked(2), epsilon=1, ceiling=0.02)
     assert (found.epsilon, found.ceiling, "more than it allows" in found.guarantees[0].void) == (None, None, True)
+    review_guarantees(found, {"a": found.members.members, "a larger site": 50_000})
+    assert found.epsilon is None
     review_guarantees(found, {"a": 50_000})
     assert (found.epsilon, found.ceiling) == (1, pytest.approx(0.01 + 0.01 * 50_000 / found.members.members))
     review_guarantees(found, {"a": 2000}, independent=False)

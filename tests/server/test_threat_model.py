@@ -7,12 +7,14 @@ import types
 import pytest
 import torch
 
+from fedsim.config import Federation
 from fedsim.data.dataset import Rows
 from fedsim.experiment.jobs.attack import Attack
 from fedsim.experiment.jobs.context import JobContext
 from fedsim.experiment.jobs.train import Train
 from fedsim.experiment.spec.auditor import AuditorSpec
 from fedsim.experiment.storage.ground_truth import GroundTruth, UpdateRecord
+from fedsim.server.released import ReleasedModels
 from fedsim.server.strategy import Averaging
 from fedsim.server.threat_model import HonestButCurious
 from helpers import federate
@@ -80,3 +82,13 @@ def test_the_released_view_is_of_the_models_that_the_strategy_gives(setup, monke
     monkeypatch.setattr("fedsim.server.app.Averaging", Halving)
     half = federate(setup()).released[0].observation.update
     torch.testing.assert_close(half["1.weight"], whole["1.weight"] / 2, atol=1e-6, rtol=0)
+
+
+def test_momentum_is_taken_out_of_the_step_after_a_round_with_no_update():
+    model, settings = torch.nn.Linear(3, 1, bias=False), Federation(algorithm="fedsgd", momentum=0.9, lr=0.1)
+    optimizer, released = torch.optim.SGD(model.parameters(), 0.1, 0.9), ReleasedModels(model, settings)
+    for gradient in (torch.ones(1, 3), None, torch.tensor([[1.0, -2, 3]])):
+        model.weight.grad = gradient
+        optimizer.step()
+        released.add(model)
+    torch.testing.assert_close(released.step()["weight"], gradient, atol=1e-5, rtol=0)

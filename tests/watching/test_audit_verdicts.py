@@ -133,3 +133,14 @@ def test_an_app_and_the_experiment_that_trains_alike_get_the_same_verdicts(tmp_p
     assert ours.policies["noisy"].epsilon == pytest.approx(theirs.policies["noisy"].epsilon)
     for name in expected:
         assert ours.policies[name].members.verdict == theirs.policies[name].members.verdict
+
+
+@pytest.mark.slow
+def test_the_repeats_of_an_app_that_seeds_itself_earn_no_credit(tmp_path):
+    seeded = ["    strategy = FedAvg()", "    import torch; torch.manual_seed(0); strategy = FedAvg()"]
+    client = ["    trainer(net,", "    import torch; torch.manual_seed(0)\n    trainer(net,"]
+    loud = {"client": [{"name": "quantise", "bits": 8}]}
+    settings = {"repeats": 2, "adversary": BRIEF, "policies": {"p": loud}}
+    app = variant(tmp_path, "tabular", server_app=seeded, client_app=client)
+    run = api.audit(app, nodes=3, policies=settings, out=tmp_path / "out", jobs=1, quiet=True)
+    assert "repeats are copies" in load_results(run.folder).policies["p"].unfair

@@ -1,6 +1,7 @@
 """An app's own differential privacy is accounted for as it ran, and held against what the app claims."""
 
 import math
+from collections import namedtuple
 
 import pytest
 import torch
@@ -8,11 +9,12 @@ from opacus.accountants import RDPAccountant
 
 from fedsim.core.results import Members, PolicyResult
 from fedsim.defenses.accounting import gaussian_epsilon
-from fedsim.watching.privacy import Claim, refuted
+from fedsim.watching.privacy import Account, Claim, refuted
 from fedsim.watching.stages import UNDEFENDED
 from flower_apps import variant, watch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+SimpleNoising = namedtuple("SimpleNoising", "sigma sample_rate")
 FEW = {"held-out": 8}
 
 
@@ -149,3 +151,26 @@ def test_the_members_that_are_found_contradict_a_claim_that_allows_fewer():
     assert [text.partition(":")[0] for text in refuted(claims, policy)] == [
         "The evidence contradicts the ε of 1 in one place"
     ]
+
+
+def test_a_seed_on_the_server_voids_central_dp(tmp_path):
+    made = "strategy = FedAvg()"
+    wrapped = "from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping as Wrapper"
+    seeded = f"import numpy; numpy.random.seed(42); {wrapped}; strategy = Wrapper(FedAvg(), 2.0, 0.1, 3)"
+    found = watch(tmp_path, variant(tmp_path, "tabular", server_app=[made, seeded]))
+    assert "the server seeds NumPy" in found.trial().guarantees[0].void
+
+
+def test_arrays_beside_the_weights_void_dp_sgd():
+    account = Account(uncovered="other arrays")
+    account.clients[0].noisings.update([SimpleNoising(4.0, 0.25)])
+    assert "also send other arrays" in account.guarantees({})[0].void
+
+
+def test_uses_that_cannot_be_counted_are_taken_to_be_every_step():
+    def epsilon(untraced):
+        account = Account(untraced=untraced)
+        account.clients[0].passes, account.clients[0].noisings[SimpleNoising(8.0, None)] = 1, 4
+        return account.guarantees({})[0].epsilon
+
+    assert epsilon(True) > 1.8 * epsilon(False)
