@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fedsim.attacks.analysis.compression import Intervals
 from fedsim.attacks.analysis.weight_rounding import Rounding, largest_singular_value
 from fedsim.attacks.feasible_set import FeasibleSet
-from fedsim.attacks.numerics.low_rank import MIN_WHITE, Spectrum, decompose, is_white
+from fedsim.attacks.numerics.low_rank import Spectrum, decompose, is_drowned
 from fedsim.attacks.tracing.instrumented_model import Network
 from fedsim.attacks.tracing.linear_layers import Layer, Structure, find_structure
 from fedsim.core.observation import Observation, UpdateMetadata
@@ -129,8 +129,7 @@ class GradientEstimate:
     def drowned(self) -> bool:
         """Whether noise hides every direction of the wide layers' gradients, so that none of them has a hull."""
         matrices = (layer.augmented(self.gradient) for layer in self.structure.layers)
-        wide = [own for own in matrices if min(own.shape) >= MIN_WHITE] if self.noise_regime > Noise.SEVERE else []
-        return bool(wide) and all(map(is_white, wide))
+        return self.noise_regime > Noise.SEVERE and is_drowned(matrices)
 
     @property
     def true_misfit(self) -> float:

@@ -6,6 +6,7 @@ Without ``g`` it is the linear span.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
@@ -78,6 +79,12 @@ def is_white(matrix: Tensor) -> bool:
     for _ in range(POWER_STEPS):
         vector = matrix.T @ (matrix @ F.normalize(vector, dim=0))
     return bool(vector.norm() < 1.04 * sum(side**-0.5 for side in matrix.shape) ** 2)
+
+
+def is_drowned(gradients: Iterable[Tensor]) -> bool:
+    """Return whether some of these layers' `gradients` are wide enough to tell, and all of those are white."""
+    wide = [own for own in gradients if min(own.shape) >= MIN_WHITE]
+    return bool(wide) and all(map(is_white, wide))
 
 
 def _rank(values: Tensor, rows: int, columns: int, rounding: float) -> tuple[int, float, bool]:

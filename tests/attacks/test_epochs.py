@@ -13,6 +13,8 @@ from torch.nn import functional as F
 from fedsim.attacks import attack_transcript, build_attack, reads_transcripts, run_attack, why_not_transcript
 from fedsim.attacks.feasible_set import FeasibleSet
 from fedsim.attacks.methods.epochs import plan
+from fedsim.attacks.methods.epochs.pipeline import Epochs
+from fedsim.attacks.methods.epochs.problem import Problem
 from fedsim.core.columns import Category, Number
 from fedsim.core.errors import AttackError
 from fedsim.core.local_training import LocalTraining
@@ -240,3 +242,10 @@ def test_of_hundreds_of_rounds_a_few_early_ones_are_chosen_for_each_client(seed)
     assert 0 in chosen
     assert 24 <= len(chosen) <= 48
     assert min(sum(client in shares[place] for place in chosen) for client in range(10)) >= 6
+
+
+@pytest.mark.parametrize(("multiplier", "drowned"), [(0.0003, False), (1.0, True)])
+@pytest.mark.parametrize("training", [SGD, ADAM], ids=["sgd", "adam"])
+def test_a_search_is_brief_only_where_noise_hides_every_direction(training, multiplier, drowned):
+    transcript = Federation(training=training, defenses=(Noise(multiplier=multiplier),)).transcript
+    assert Problem(Epochs(), transcript, torch.device("cpu")).drowned == drowned

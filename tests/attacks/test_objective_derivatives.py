@@ -8,6 +8,7 @@ import torch
 from fedsim.attacks.analysis.compression import Intervals
 from fedsim.attacks.matching.objectives.interval import PULL, _Block, _Outside
 from fedsim.attacks.matching.objectives.whitened import Whitener, _Cosine
+from fedsim.attacks.methods.epochs.passes import _shares, _Standardised
 from fedsim.attacks.tracing.linear_layers import Layer
 
 POWERS = (0.35, 0.5)
@@ -55,3 +56,21 @@ def test_the_misfit_within_intervals(seed):
     whole = 1 - (block.values.square() * (1 - (left * right).square())).sum()
     expected = errors.square().sum((1, 2)) / (2 * whole)
     assert_alike(_Outside.apply(deltas, rows, block, 0.3), expected, [deltas, rows])
+
+
+@pytest.mark.parametrize("shape", [(6, 3), (4, 2, 3)])
+def test_batch_norm_with_weighted_records(shape):
+    torch.manual_seed(0)
+    inputs, weights = (
+        torch.randn(shape).double().requires_grad_(),
+        torch.tensor([2.0, 1, 1, 0, 3, 1]).double()[: shape[0]],
+    )
+
+    def standardised(values):
+        return _Standardised.apply(values, _shares(weights[:, None], values), 1e-5)[0]
+
+    counts = weights.long()
+    expected = torch.nn.functional.batch_norm(inputs.repeat_interleave(counts, 0), None, None, training=True)
+    torch.testing.assert_close(standardised(inputs).repeat_interleave(counts, 0), expected)
+    assert torch.autograd.gradcheck(standardised, inputs)
+    assert torch.autograd.gradgradcheck(standardised, inputs)

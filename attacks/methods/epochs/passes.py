@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import Function
 
 from fedsim.attacks.tracing.intercept import DROPOUTS, Call, intercept
 from fedsim.attacks.tracing.linear_layers import Layer, with_bias_column
@@ -147,12 +148,39 @@ def _normalised(call: Call, batches: Batches | None) -> Tensor:
     given, inputs = call.arguments(), call.input
     if batches is None or len(inputs) != len(batches.weights):
         batches = Batches(inputs.new_ones(len(inputs), 1), [len(inputs)])
-    parts, sizes = [], list(batches.sizes)
-    for part, weights in zip(inputs.split(sizes), batches.weights.detach().split(sizes), strict=True):
-        shares, shape = (weights / weights.sum()).T, (-1, *[1] * (part.ndim - 2))
-        means = (shares @ part.flatten(1)).view(part.shape[1], -1).mean(1)
-        centred = part - means.view(shape)
-        variances = (shares @ centred.square().flatten(1)).view(part.shape[1], -1).mean(1)
-        scale = (variances + given["eps"]).rsqrt() * (1 if given["weight"] is None else given["weight"])
-        parts.append(centred * scale.view(shape) + (0 if given["bias"] is None else given["bias"].view(shape)))
-    return torch.cat(parts)
+    sizes, shape = list(batches.sizes), (-1, *[1] * (inputs.ndim - 2))
+    pairs = zip(inputs.split(sizes) if sizes[1:] else [inputs], batches.weights.detach().split(sizes), strict=True)
+    parts = [_Standardised.apply(part, _shares(weights, part), given["eps"])[0] for part, weights in pairs]
+    standard: Tensor = torch.cat(parts) if sizes[1:] else parts[0]
+    if given["weight"] is None or given["bias"] is None:
+        return standard * (1 if given["weight"] is None else given["weight"].view(shape))
+    return torch.addcmul(given["bias"].view(shape), standard, given["weight"].view(shape))
+
+
+def _shares(weights: Tensor, inputs: Tensor) -> Tensor:
+    """Return the share that each of a record's positions has in a channel's statistics."""
+    return _beside(weights / (weights.sum() * inputs[0, 0].numel()), inputs)
+
+
+class _Standardised(Function):
+    """Computes ``x̂ = (x − μ) r`` and ``r = 1/σ``, where the rows have these `shares` in ``μ`` and in ``σ²``.
+
+    The derivative is written in terms of those two outputs, so that its own derivative takes few passes too.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, shares: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        centred = inputs - _by_channel(inputs * shares)
+        inverse = _by_channel(centred.square().mul_(shares)).add_(eps).rsqrt_()
+        ctx.save_for_backward(centred.mul_(inverse), inverse, shares)
+        return centred, inverse
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, toward_inverse: Tensor) -> tuple[Tensor, None, None]:
+        standard, inverse, shares = ctx.saved_tensors
+        along = torch.addcmul(_by_channel(grad * standard), toward_inverse, inverse)
+        return torch.addcmul(grad, torch.addcmul(_by_channel(grad), standard, along), -shares) * inverse, None, None
+
+
+def _by_channel(values: Tensor) -> Tensor:
+    return values.sum([0, *range(2, values.ndim)], keepdim=True)

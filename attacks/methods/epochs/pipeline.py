@@ -69,6 +69,7 @@ class Epochs(Settings, Method):
         problem = Problem(self, transcript, device)
         cost, fit = problem.cost, problem.fit()
         steps, residual = steps or cost.steps(problem.search.effort), 1.0
+        steps = min(steps, plan.MIN_STEPS) if problem.drowned else steps
         searching, sure = deadline.share(0.6 if problem.under_convolutions else 0.95), torch.zeros(cost.records).bool()
         if cost.affords():
             fit.run(steps, searching.share(1 / (1 + self.second_search)))

@@ -20,7 +20,9 @@ from fedsim.attacks.methods.epochs.settings import Settings
 from fedsim.attacks.methods.epochs.unknowns import Coordinates, TableRows, Targets, Unknowns
 from fedsim.attacks.methods.tabular.schema_inference import infer_schema
 from fedsim.attacks.numerics.deadline import Deadline
+from fedsim.attacks.numerics.low_rank import is_drowned
 from fedsim.attacks.tracing.instrumented_model import Network
+from fedsim.attacks.tracing.linear_layers import Layer
 from fedsim.core.columns import Category, Inputs
 from fedsim.core.errors import AttackError
 from fedsim.core.local_training import LocalTraining
@@ -76,10 +78,15 @@ class Problem:
         self.cost = self._cost()
         self.places = self._places()
         self._seen = [transcript[place] for place in self.places]
+        self.drowned = all(is_drowned(x.augmented(own.update) for x in self._sent(own)) for own in self._seen)
+        """Whether noise hides every direction of every round's update."""
         inputs, self._labels = self._reference()
         self._stand_in = inputs[:2] if self.in_span else None
         self.axes: Axes | None
         self.axes, self._records = (None, inputs) if self.has_categories else self._axes(inputs)
+
+    def _sent(self, seen: Observation) -> list[Layer]:
+        return [x for x in self.layers if all(key in seen.update for key in filter(None, (x.weight, x.bias)))]
 
     def _has_one_way_in(self) -> bool:
         """Return whether the outputs depend on the inputs only through the first fully connected layer."""
