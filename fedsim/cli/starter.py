@@ -37,7 +37,7 @@ from fedsim.data.tables import load_tables
 from fedsim.experiment.spec.auditor import AuditorSpec
 from fedsim.experiment.spec.public import Overrides
 from fedsim.experiment.time_estimate import USUALLY_BROKEN
-from fedsim.scoring.members import outsiders_needed
+from fedsim.scoring.members import MIN_OUTSIDERS, outsiders_needed
 
 LABELS = ("label", "target", "class", "outcome", "y", "diagnosis", "response", "result", "fraud", "default", "churn")
 SITES = ("site", "hospital", "centre", "center", "clinic", "institution", "facility", "bank", "branch", "client")
@@ -63,7 +63,7 @@ _COMMENTS = {
     "text": "the column that the model reads",
     "site": "one client for each value",
     "columns": "the data has no header. Put the real names here, and in label",
-    "holdout": "more than usual, since the goal needs some 300 records that no client trains on",
+    "holdout": "more than usual, since membership is tested against records that no client trains on",
     "size": "smaller than the originals, to keep the attacks quick",
 }
 
@@ -117,12 +117,13 @@ def _load(document: dict[str, Any], folder: Path) -> AuditorSpec:
 
 
 def _holdout(spec: AuditorSpec) -> float | None:
-    """Return a share to hold out that supports the goal, if the usual one does not and the data allows it."""
+    """Return a larger share to hold out, if one supports the goal, or at least lets membership be measured."""
     counts = [len(client.decoys) for client in spec.data.clients]
-    lack = outsiders_needed(FAINT) / max(1, sum(counts) if spec.data.identically_distributed else min(counts))
+    count = max(1, sum(counts) if spec.data.identically_distributed else min(counts))
     held = sum(len(client.held_out) for client in spec.data.clients)
-    share = math.ceil(105 * lack * held / (held + sum(spec.sizes))) / 100
-    return share if lack > 1 and 0 < share <= MAX_HOLDOUT else None
+    wanted = (own for own in (outsiders_needed(FAINT), MIN_OUTSIDERS) if own > count)
+    shares = (math.ceil(105 * own / count * held / (held + sum(spec.sizes))) / 100 for own in wanted)
+    return next((share for share in shares if 0 < share <= MAX_HOLDOUT), None)
 
 
 def _guess(settings: Data, folder: Path) -> dict[str, Any]:

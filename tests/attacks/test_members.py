@@ -372,3 +372,10 @@ def test_reference_models_beat_the_loss_of_an_overfitted_model():
     assert auc(result.scores, members) > auc(loss_threshold(*given).scores, members) + 0.03 > 0.65
     assert result.cut_short is None
     assert "steps" in FinalModelAttack(work=1e8).run(*given, **granted).cut_short
+
+
+@pytest.mark.parametrize("clients", [1, 2])
+def test_a_sum_under_adam_can_show_a_leak_but_not_its_absence(clients):
+    run = federate(rows=16, clients=clients, rounds=1, optimizer="adam")
+    brief = ListAttack(batches=dataclasses.replace(ListAttack().batches, stages=2, steps=2))
+    assert bool(brief.run(run.transcript, run.inputs, run.labels).cut_short) == (clients > 1)

@@ -138,8 +138,11 @@ def test_init_takes_the_federation_and_holds_out_enough_for_its_goal(fedsim, tmp
     changes = ["--set", "federation.optimizer=adam", "--set", "federation.local_epochs=2"]
     written = init(fedsim, tmp_path, "patients.csv", *changes)
     assert [written["federation"][key] for key in ("optimizer", "lr", "local_epochs")] == ["adam", 0.001, 2]
+    assert (written["goal"], "secure-sum" in written["policies"]) == ({"max_epsilon": 4.0}, True)
     assert 0.3 < written["data"]["holdout"] < 0.4
-    assert "Raise data.holdout" not in fedsim("run", "experiment.toml", "--check").out
+    assert (
+        "Raise data.holdout" not in fedsim("run", "experiment.toml", "--check", "--set", "goal.max_membership=0.05").out
+    )
 
 
 def test_init_asks_for_an_epsilon_where_no_attack_could_vouch_for_a_policy(fedsim, tmp_path):

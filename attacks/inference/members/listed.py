@@ -24,6 +24,7 @@ from fedsim.core.observation import Observation
 from fedsim.core.transcript import Reference, Transcript
 
 _NO_BATCHES = "its budget does not cover a search for the batches, which Adam calls for"
+_AS_ONE = "it takes the clients of a sum for one, which under Adam they are not"
 
 
 @tunable
@@ -89,7 +90,7 @@ class ListAttack:
                 scores += (found := evidence(list(opened.values()), _posterior(start + earlier)))
                 schedule.used += opened if found.any() else ()
             if work.coverage == 1 and (scores.abs() > self.certain).double().mean() >= 0.99:
-                schedule.cut_short = schedule.cut_short if schedule.cut_short == _NO_BATCHES else None
+                schedule.cut_short = schedule.cut_short if schedule.cut_short in (_NO_BATCHES, _AS_ONE) else None
                 break
         return Membership(scores=scores, rounds=schedule.rounds, notes=schedule.notes, cut_short=schedule.cut_short)
 
@@ -111,6 +112,8 @@ class ListAttack:
         schedule = budget.plan(reader.transcript, reader.work, each, once)
         if adaptive and not by_batch:
             schedule.cut_short = _NO_BATCHES
+        elif adaptive and max(map(len, reader.transcript.shares)) > 1:
+            schedule.cut_short = _AS_ONE
         return schedule, min(self.together, max(1, int(budget.memory / size))), by_batch
 
 
