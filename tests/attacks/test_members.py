@@ -376,6 +376,8 @@ def test_reference_models_beat_the_loss_of_an_overfitted_model():
 
 @pytest.mark.parametrize("clients", [1, 2])
 def test_a_sum_under_adam_can_show_a_leak_but_not_its_absence(clients):
-    run = federate(rows=16, clients=clients, rounds=1, optimizer="adam")
+    run = federate(rows=16, rounds=1, optimizer="adam")
+    sizes, shares = dict.fromkeys(range(clients), 16 // clients), [dict.fromkeys(range(clients), 1 / clients)]
+    run.transcript = dataclasses.replace(run.transcript, sizes=sizes, shares=shares)
     brief = ListAttack(batches=dataclasses.replace(ListAttack().batches, stages=2, steps=2))
     assert bool(brief.run(run.transcript, run.inputs, run.labels).cut_short) == (clients > 1)

@@ -28,7 +28,9 @@ THREATS = {
 
 
 def refusal(kind, algorithm, defense, threat=None):
-    if algorithm == "split" and kind in ("text", "graph", "next_token"):
+    if algorithm == "split" and kind in ("segmentation", "autoencoder", "next_token"):
+        return "the targets are private data"
+    if algorithm == "split" and kind in ("text", "graph"):
         return "not for text or graphs"
     unsplit = ("central", "withhold", "dp_sgd", "secure", "guard")
     return "cannot apply" if algorithm == "split" and defense in unsplit else None
