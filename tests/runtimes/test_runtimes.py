@@ -353,8 +353,8 @@ def test_what_cannot_work_is_refused_first(fedsim, experiment, tmp_path, options
     assert (outcome.status, message in outcome.err, (tmp_path / "out").exists()) == (status, True, False)
 
 
-def test_replies_are_aggregated_as_they_come(setup, monkeypatch):
-
+@pytest.mark.parametrize(("width", "held"), [(3000, 3), (1000, 10 + 2)], ids=["in turn", "in cohorts of ten"])
+def test_replies_are_aggregated_as_they_come(setup, monkeypatch, width, held):
     alive, most, deliver = weakref.WeakSet(), [], LocalGrid._deliver
 
     def watch(grid, message):
@@ -365,8 +365,8 @@ def test_replies_are_aggregated_as_they_come(setup, monkeypatch):
         return reply
 
     monkeypatch.setattr(LocalGrid, "_deliver", watch)
-    federate(setup("federation.clients=40", "adversary.rounds=[1, 2]"))
-    assert (len(most), max(most) <= 3) == (80, True)
+    federate(setup("federation.clients=40", "adversary.rounds=[1, 2]", f"model.args.hidden=[{width}]"))
+    assert (len(most), max(most) <= held) == (80, True)
 
 
 @contextlib.contextmanager
