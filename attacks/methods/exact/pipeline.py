@@ -127,8 +127,8 @@ class Exact(Method):
         lr_scale = min(0.1, self.lr_scale_per_error * unmixed.errors.median().item()) if invertible else 0.5
         if factors.last is None:  # the samples' lengths are still unknown, and only real labels pin them down
             lr_scale, matching = 0.5, replace(matching, labels="joint", hull_weight=0.0)
-        # Matching in the hull finds more under heavy noise, and finds the lengths that a linear hull leaves open.
-        second = transparent and not estimate.intervals and (not solved or factors.last is None)
+        # Matching in the hull finds more under heavy noise, and in a linear hull whose samples are not all separated.
+        second = transparent and not estimate.intervals and solved < (factors.rank if factors.last is None else 1)
         results = [matching.refine(rounds, deadline.share(0.4 if second else 1), found, lr_scale)]
         if second:
             results.append(replace(self, matching=matching).match_in_hull(rounds, factors, deadline))
