@@ -111,7 +111,9 @@ class Averaging(Strategy):
                     errors.append(str(reply.error.reason))
                     refused[node] = f"it failed: {errors[-1]}" if not errors[-1].startswith("it ") else errors[-1]
                     continue
-                if reason := fault(update := read_update(reply), state):
+                update = read_update(reply)
+                reply.content.pop(wire.UPDATE, None)  # Flower's records are cycles, which only the collector frees
+                if reason := fault(update, state):
                     refused[node] = reason
                     continue
                 if secure := reply.content.metric_records.get(COST):
