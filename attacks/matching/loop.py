@@ -252,7 +252,8 @@ class _Search:
             others = [replace(variable, lr=variable.lr * max(pace, 0.2)) for variable in others]
         inputs = Variable(self.inputs, settings.lr * pace, self.feasible.project, signed, settings.momentum)
         masks = [variable for part in self.rounds for variable in part.network.mask_variables()]
-        optimise = minimise_lbfgs if settings.optimizer == "lbfgs" else partial(minimise, replay=True)
+        adam = partial(minimise, replay=len(self.rounds) == 1)  # several rounds gain from a smooth schedule
+        optimise = minimise_lbfgs if settings.optimizer == "lbfgs" else adam
         optimise(self._loss, [inputs, *others, *masks], deadline.steps, deadline)
 
         misfits, penalties, found = (value.detach() for value in (*self._misfit(1.0, guided=False), self.inputs))
