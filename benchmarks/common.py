@@ -76,7 +76,8 @@ def model(data, name, seed, epochs=0):
                 cross_entropy(net(SPACE.encode(pixels[rows] / 255)), labels[rows]).backward()
                 optimizer.step()
         torch.set_flush_denormal(False)
-        torch.save(net.state_dict(), cached)
+        torch.save(net.state_dict(), own := cached.with_stem(str(os.getpid())))
+        own.replace(cached)
     if epochs:
         net.load_state_dict(torch.load(cached, weights_only=True))
     net.zero_grad()
@@ -145,5 +146,6 @@ def table(heading, rows):
 
 
 def workers():
-    """Two processes of one thread each. For quality, not for timing."""
-    return ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,))
+    """A process of one thread for each core that this one may use."""
+    cores = len(os.sched_getaffinity(0))
+    return ProcessPoolExecutor(cores, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,))

@@ -1,20 +1,17 @@
 """`auto` on the transcripts of whole epochs, with its default steps. Each attack has one core.
 
-python benchmarks/epochs.py DATA [--only adult,adam] [--steps N] [--plot docs/epochs.png] [--jobs 2]
+python benchmarks/epochs.py DATA [--only adult,adam] [--steps N] [--plot docs/epochs.png]
 """
 
 import dataclasses
 import itertools
-import multiprocessing
 import time
-from concurrent.futures import ProcessPoolExecutor
 from statistics import fmean
 
-import torch
 from matplotlib.figure import Figure
 from torch import nn
 
-from common import arguments, table
+from common import arguments, table, workers
 from federations import Setting, simulate
 from fedsim.attacks import attack_transcript, build_attack
 from fedsim.data.dataset import Rows
@@ -103,8 +100,8 @@ def plot(pool, options):
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, 3, only=",".join(CASES), steps=0, plot="", jobs=2)
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+    options = arguments(__doc__, 3, only=",".join(CASES), steps=0, plot="")
+    with workers() as pool:
         started = {
             case: [pool.submit(measure, options.data, case, seed, options.steps) for seed in options.seeds]
             for case in filter(None, options.only.split(","))

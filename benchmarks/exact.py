@@ -2,7 +2,7 @@
 
 python benchmarks/exact.py DATA [--seeds 1 2 3 4 5] [--only TEXT]
 
-Two attacks run at a time, each on one core, and times are the processor's. On the first seed the peer then gets the
+Each attack has one core, and times are the processor's. On the first seed the peer then gets the
 same time, the labels, and the best of three prior weights.
 """
 

@@ -1,4 +1,4 @@
-"""Quality against batch size, noise, depth and pruning, as tables and one plot. Two attacks run at a time.
+"""Quality against batch size, noise, depth and pruning, as tables and one plot. Each attack has one core.
 
 python benchmarks/findings.py DATA [--seeds 1 2 3] [--steps 300] [--plot docs/findings.png]
 """
