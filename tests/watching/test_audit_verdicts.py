@@ -8,9 +8,12 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 import fedsim as api
+from fedsim.experiment.executors.pool import Pool
+from fedsim.experiment.jobs.train import Train
 from fedsim.experiment.run_folder import load_results
-from fedsim.watching.stages import UNDEFENDED
-from flower_apps import APPS, BRIEF, variant
+from fedsim.runtimes import Runtime
+from fedsim.watching.stages import UNDEFENDED, AppPipeline
+from flower_apps import APPS, BRIEF, variant, watch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 NOISY = {"client": [{"name": "clip", "max_norm": 1.0}, {"name": "noise", "multiplier": 5.0}]}
@@ -136,11 +139,12 @@ def test_an_app_and_the_experiment_that_trains_alike_get_the_same_verdicts(tmp_p
 
 
 @pytest.mark.slow
-def test_the_repeats_of_an_app_that_seeds_itself_earn_no_credit(tmp_path):
+def test_the_repeats_of_an_app_that_seeds_itself_are_doubted(tmp_path):
     seeded = ["    strategy = FedAvg()", "    import torch; torch.manual_seed(0); strategy = FedAvg()"]
     client = ["    trainer(net,", "    import torch; torch.manual_seed(0)\n    trainer(net,"]
-    loud = {"client": [{"name": "quantise", "bits": 8}]}
-    settings = {"repeats": 2, "adversary": BRIEF, "policies": {"p": loud}}
-    app = variant(tmp_path, "tabular", server_app=seeded, client_app=client)
-    run = api.audit(app, nodes=3, policies=settings, out=tmp_path / "out", jobs=1, quiet=True)
-    assert "repeats are copies" in load_results(run.folder).policies["p"].unfair
+    settings = {"repeats": 2, "adversary": BRIEF | {"targets": 3}}  # all clients, since each repeat draws its own
+    for edits, copies in (({}, False), ({"server_app": seeded, "client_app": client}, True)):
+        found = watch(tmp_path, variant(tmp_path, "tabular", **edits), settings)
+        pipeline = AppPipeline(found.evidence, Pool(found.context, Runtime(), 1, None))
+        pipeline.train([Train("none", repeat) for repeat in range(2)])
+        assert any("repeats are copies" in doubt for doubt in pipeline._doubts) == copies
