@@ -22,6 +22,7 @@ from fedsim.scoring.significance import MAX_DECOYS
 
 SGD = {"batch_size": 50}
 ADAM = SGD | {"optimizer": "adam", "lr": 1e-3}
+MOMENTUM = {"batch_size": 32, "lr": 0.1, "momentum": 0.9}
 PLOTTED_ROWS, PLOTTED_ROUNDS, PLOTTED_STEPS = (125, 250, 500, 1000, 2000), (1, 2, 8), 200
 
 
@@ -48,6 +49,7 @@ CASES = {
     "adam": ("Adult, 300 rows, Adam", setting(300, training=ADAM)),
     "batch-norm": ("The same with BatchNorm", setting(300, training=ADAM, model=batch_norm(0.0))),
     "dropout": ("The same with BatchNorm and dropout of 0.2", setting(300, training=ADAM, model=batch_norm(0.2))),
+    "momentum": ("Adult, 300 rows, a rate of 0.1 with momentum", setting(300, training=MOMENTUM)),
     "pruned": ("Adult, 300 rows, 90% pruned", setting(300, defenses=(Prune(keep=0.1),))),
     "cifar": ("CIFAR-10, 500 images", setting(500, data="cifar10")),
     "mnist": ("MNIST, the secure sum of 3 × 200", setting(200, data="mnist", clients=3, summed=True, reference=3800)),

@@ -11,7 +11,7 @@ from fedsim.attacks import reads_transcripts
 from fedsim.attacks.base import NOMINAL_SECONDS
 from fedsim.attacks.inference.members import AttributeAttack, Budget, FinalModelAttack
 from fedsim.attacks.methods.epochs import plan
-from fedsim.attacks.methods.epochs.settings import AdamModel
+from fedsim.attacks.methods.epochs.settings import AdamModel, MomentumModel
 from fedsim.core.columns import Category
 from fedsim.core.seeds import seeded, threads
 from fedsim.core.spaces import TableSpace
@@ -108,7 +108,9 @@ def _transcripts_seconds(spec: AuditorSpec, resolved: ResolvedPolicy, parameters
     targets = [(1.0, everyone)] if resolved.sharing else [(1.0, size) for size in sizes[: spec.targets]]
     targets += [(0.5, everyone)] * (adversary.released and not resolved.sharing)
     adaptive = settings.optimizer != "sgd" and not settings.one_batch
-    stages = min(settings.steps(sizes[0]), AdamModel().stages) if adaptive else 1
+    with_momentum = settings.momentum and not settings.one_batch and not resolved.policy.dp_sgd
+    model = AdamModel() if adaptive else MomentumModel()
+    stages = min(settings.steps(sizes[0]), model.stages) if adaptive or with_momentum else 1
     products = parameters * (2 if adaptive else 1)  # Adam's division costs about as much as the products
     costs = [(odds, plan.Cost(min(size, plan.MAX_RECORDS), stages, products, parameters)) for odds, size in targets]
     return sum(

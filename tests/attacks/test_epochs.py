@@ -144,6 +144,8 @@ def test_a_secure_sum_gives_its_records_and_their_labels_and_the_sure_ones_are_r
 WAYS = {
     "no reference": {"reference": False},
     "momentum and weight decay": {"training": {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.01}},
+    "momentum in a pruned update": {"training": {"lr": 0.01, "momentum": 0.9}, "defenses": (Prune(keep=0.5),)},
+    "momentum in a secure sum": {"training": {"lr": 0.01, "momentum": 0.9}, "sizes": (24, 36)},
     "a small last batch": {"batch": 22},
     "one step a round": {"batch": 48, "training": {"lr": 0.5}},
     "three epochs": {"epochs": 3},
@@ -174,6 +176,24 @@ def test_records_come_out_however_the_clients_train(way):
     federation = Federation(**WAYS[way]).attack(tune={"epochs": {"second_search": 0}})
     assert federation.recovered() >= (0.25 if way in HARD else 0.6)
     assert federation.right(federation.others).float().mean() <= 0.05
+
+
+def test_under_momentum_stages_find_records_that_one_weight_each_does_not():
+    federation = Federation(training={"lr": 0.3, "momentum": 0.9, "weight_decay": 0.01}, batch=8)
+    one, four = (
+        federation.attack(tune={"epochs": {"second_search": 0, "momentum": {"stages": stages}}}).recovered()
+        for stages in (1, 4)
+    )
+    assert four >= max(0.3, 2 * one)
+
+
+@pytest.mark.parametrize(
+    ("changes", "stages"),
+    [({}, 4), ({"batch": 24}, 2), ({"batch": 48}, 1), ({"epochs": 3}, 1), ({"training": SGD | {"momentum": 0.1}}, 1)],
+)
+def test_momentum_gets_stages_only_where_the_order_of_the_batches_matters(changes, stages):
+    federation = Federation(**{"training": SGD | {"momentum": 0.9}, "rounds": 1} | changes)
+    assert Problem(Epochs(), federation.transcript, torch.device("cpu")).cost.stages == stages
 
 
 @pytest.mark.parametrize("convolutions", [0, 1])

@@ -1,22 +1,19 @@
 """Models of what the clients of one round sent, as a function of their records.
 
-The server does not know in which batch a record was. Under SGD that matters little, and the update is a weighted sum of
-the records' gradients at one point on the way. Under Adam it matters much, so each record has a chance of having been
-in each stage of the round, and the search fits these chances too.
+The server does not know in which batch a record was. Under plain SGD that matters little, and the update is a weighted
+sum of the records' gradients at one point on the way. `staged` has the models for where it matters much.
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from fedsim.attacks.methods.epochs.passes import Batches, Factors
-from fedsim.attacks.methods.epochs.settings import AdamModel, Search
-from fedsim.attacks.numerics.optimize import anneal, onto_simplex
+from fedsim.attacks.methods.epochs.settings import Search
 from fedsim.attacks.tracing.linear_layers import Layer
 from fedsim.core.local_training import LocalTraining
 from fedsim.core.tensors import Tensors
@@ -111,7 +108,7 @@ class SgdClients(Clients):
 
     def follow(self, sent: Tensors, change: Tensors) -> None:
         steps = max(own.steps for own in self.work)
-        self.path = [_moved(sent, change, self.search.point * (steps - 1) / steps)]
+        self.path = [moved(sent, change, self.search.point * (steps - 1) / steps)]
         device = next(iter(sent.values())).device
         self._weights, self.usage = self._weights.to(device), self.usage.to(device)
 
@@ -132,8 +129,7 @@ class SgdClients(Clients):
         return [own + self._decay * x.augmented(self.path[0]) for x, own in zip(self.layers, sums, strict=True)]
 
     def entry_variance(self, layer: Layer, factors: Factors) -> float:
-        each = factors.squared_norms().mean() / (factors.deltas.shape[1] * (factors.inputs.shape[1] + factors.bias))
-        return layer.rows * each.item() * self._weights.double().square().sum().item()
+        return layer.rows * factors.mean_square() * self._weights.double().square().sum().item()
 
     def learn(self, gradient: Tensor, residuals: Sequence[Tensor], progress: float) -> None:
         size = gradient.square().mean().item()
@@ -154,135 +150,6 @@ def norms(factors: Sequence[Factors]) -> Tensor:
     return (squares.sum(0) + 1e-20).sqrt()
 
 
-def _moved(sent: Tensors, change: Tensors, share: float) -> Tensors:
+def moved(sent: Tensors, change: Tensors, share: float) -> Tensors:
+    """Return the weights at this `share` of the straight way from those that were `sent`."""
     return {key: value + share * change[key] if key in change else value for key, value in sent.items()}
-
-
-@dataclass(frozen=True)
-class _Stages:
-    """One client's steps of Adam, grouped into S stages."""
-
-    steps: Tensor
-    """The number of steps in each stage."""
-    shares: Tensor
-    """Each stage's share of the records."""
-    first: Tensor
-    """The S × S weights of the stages' mean gradients in the sum of a stage's first moments."""
-    second: Tensor
-    """The S × S weights of the stages' mean squared gradients in a stage's second moment."""
-
-    @classmethod
-    def of(cls, work: Work, count: int, betas: tuple[float, float]) -> "_Stages":
-        steps, edges = work.steps, [0]
-        for left in range(count, 0, -1):
-            edges.append(
-                min(
-                    steps,
-                    max(edges[-1] + 1, int((edges[-1] + 1) * ((steps + 1) / (edges[-1] + 1)) ** (1 / left) - 0.5)),
-                )
-            )
-        now = torch.arange(1.0, steps + 1)[:, None]
-        member = torch.cat([((now > start) & (now <= end)).float() for start, end in pairwise(edges)], 1).T
-        first, second = (((1 - b) * b ** (now - now.T).clamp(min=0) / (1 - b**now)).tril() for b in betas)
-        sizes, shares = member.sum(1), member @ work.batches / work.batches.sum()
-        return cls(sizes, shares, member @ first @ member.T, member @ second @ member.T / sizes.clamp(min=1)[:, None])
-
-
-class AdamClients(Clients):
-    """Clients whose update is ``−lr Σₜ mₜ / √vₜ``, with each stage's gradient a weighted mean over the records.
-
-    The part of a batch's gradient that the chances leave open is added to ``v``, as a variance. So the prediction is
-    about the mean over the orders that are still possible, and it is smooth.
-    """
-
-    def __init__(
-        self, work: Sequence[Work], training: LocalTraining, layers: Sequence[Layer], settings: AdamModel
-    ) -> None:
-        super().__init__(work, training, layers)
-        count = min(settings.stages, *(own.steps for own in work))
-        self.settings, self._stages = settings, [_Stages.of(own, count, training.betas) for own in work]
-        self._rows = [own.rows for own in work]
-        self._shares = [own.shares for own in self._stages]
-        self.usage = torch.cat([own.expand(rows, -1) for own, rows in zip(self._shares, self._rows, strict=True)])
-        steps = self._stages[0].steps
-        self._places = ((steps.cumsum(0) - (steps + 1) / 2) / steps.sum()).tolist()
-        self._before = torch.ones(count, count).tril(-1) + torch.diag((steps - 1) / 2 / steps)
-        self._mean, self._size = torch.zeros_like(self.usage), torch.zeros(len(self.usage), 1)
-        self._turns = 0
-        self._dropped = math.prod(layer.kept for layer in layers) ** -settings.dropout_power - 1
-        """The variance that dropout adds to a batch's gradient, as a share of that without it."""
-
-    def follow(self, sent: Tensors, change: Tensors) -> None:
-        self._sent, self.path = sent, [_moved(sent, change, place) for place in self._places]
-        device = next(iter(sent.values())).device
-        self.usage, self._mean, self._size = (own.to(device) for own in (self.usage, self._mean, self._size))
-
-    def calibrate(self, factors: Sequence[Factors]) -> None:
-        squares = [
-            own.deltas.square().T @ own.rows.square() * x.rows / len(own.deltas)
-            for x, own in zip(self.layers, factors, strict=True)
-        ]
-        self._variances = [(own + 1e-4 * own.mean()).flatten() for own in squares]
-
-    def entry_variance(self, layer: Layer, factors: Factors) -> float:
-        return self.training.lr**2 * sum(own.share**2 * own.steps for own in self.work)
-
-    def scaled(self, factors: Factors) -> tuple[Tensor, Tensor]:
-        deltas, inputs = (own / (own.square().mean(0) + 1e-30).sqrt() for own in super().scaled(factors))
-        return deltas, inputs
-
-    def batches(self) -> list[Batches]:
-        """Each stage's weights add up to 1 for each client, so that its sum of gradients is the stage's mean."""
-        totals = [(own * rows).expand(rows, -1) for own, rows in zip(self._shares, self._rows, strict=True)]
-        return [Batches(own, self._rows) for own in (self.usage / torch.cat(totals).to(self.usage)).split(1, 1)]
-
-    def predict(self, factors: Sequence[Sequence[Factors]], progress: float) -> list[Tensor]:
-        training, doubt = self.training, anneal(self.settings.doubt, progress) + self._dropped
-        moves, start = [self.usage.new_zeros(1) for _ in self.layers], 0
-        for work, stages in zip(self.work, self._stages, strict=True):
-            rows, start = slice(start, start + work.rows), start + work.rows
-            usage = self.usage[rows].detach()
-            steps, first, second = (own.to(usage) for own in (stages.steps, stages.first, stages.second))
-            known = usage.square().sum(0) / usage.sum(0).clamp(min=1e-30) * min(1.0, 1 / work.passes)
-            unknown = (second @ (1 - known / steps) + doubt) / min(work.batch, work.rows)
-            for index, layer in enumerate(self.layers):
-                means = torch.stack([_rows_of(own[index], rows, layer.rows).gradient().flatten() for own in factors])
-                if training.weight_decay:
-                    decay = training.weight_decay * torch.stack([layer.augmented(own).flatten() for own in self.path])
-                    means = means + decay * (training.optimizer == "adam")
-                if training.proximal_mu:
-                    moved = [(layer.augmented(own) - layer.augmented(self._sent)).flatten() for own in self.path]
-                    means = means + training.proximal_mu * torch.stack(moved)
-                floor = torch.outer(unknown, self._variances[index]).add_(training.eps**2)
-                move = (first @ means) * torch.addmm(floor, second, means.square()).rsqrt()
-                if training.weight_decay and training.optimizer == "adamw":
-                    move = move + steps[:, None] * decay
-                moves[index] = moves[index].add(move, alpha=-training.lr * work.share)
-        self._moves = [own.detach() for own in moves]
-        return [own.sum(0).view(len(self._sent[x.weight]), -1) for x, own in zip(self.layers, moves, strict=True)]
-
-    def learn(self, gradient: Tensor, residuals: Sequence[Tensor], progress: float) -> None:
-        gradient = gradient - (gradient * self.usage).sum(1, keepdim=True)
-        self._turns += 1
-        self._mean.lerp_(gradient, 0.5)
-        self._size.lerp_(gradient.square().mean(1, keepdim=True), 0.2)
-        sizes = (self._size / (1 - 0.8**self._turns)).sqrt() + 1e-30
-        self.usage = self.usage - anneal(self.settings.assignment_lr, progress) * self._mean / sizes
-        for usage, shares in zip(self.usage.split(self._rows), self._shares, strict=True):
-            for _ in range(3):  # each stage holds its share of the records
-                onto_simplex(usage.sub_(usage.mean(0) - shares.to(usage), alpha=1.5))
-        for layer, moves, residual in zip(self.layers, self._moves, residuals, strict=True):
-            ways = (self._before.to(moves) @ moves).view(-1, *residual.shape)
-            for weights, way, place in zip(self.path, ways, self._places, strict=True):
-                way -= place * residual  # the simulated way, bent so that it ends where the real one did
-                width = self._sent[layer.weight].shape[1]
-                for key, part in ((layer.weight, way[:, :width]), (layer.bias, way[:, -1])):
-                    if key:
-                        weights[key].lerp_(self._sent[key] + part, self.settings.path_lr)
-
-
-def _rows_of(factors: Factors, records: slice, each: int) -> Factors:
-    rows = slice(records.start * each, records.stop * each)
-    if rows == slice(0, len(factors.deltas)):
-        return factors
-    return Factors(factors.inputs[rows], factors.deltas[rows], factors.bias)

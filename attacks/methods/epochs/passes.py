@@ -50,6 +50,10 @@ class Factors:
         """Return the squared norm of each record's gradient, as N × 1."""
         return self.deltas.square().sum(1, keepdim=True) * (self.inputs.square().sum(1, keepdim=True) + self.bias)
 
+    def mean_square(self) -> float:
+        """Return the mean square of an entry of a record's gradient."""
+        return (self.squared_norms().mean() / (self.deltas.shape[1] * (self.inputs.shape[1] + self.bias))).item()
+
 
 @dataclass(frozen=True)
 class Batches:

@@ -68,7 +68,7 @@ class Epochs(Settings, Method):
         """Return a guess for each record behind the `transcript`. By default the `steps` follow from its size."""
         problem = Problem(self, transcript, device)
         cost, fit = problem.cost, problem.fit()
-        steps, residual = steps or cost.steps(problem.search.effort), 1.0
+        steps, residual = steps or problem.default_steps, 1.0
         steps = min(steps, plan.MIN_STEPS) if problem.drowned else steps
         searching, sure = deadline.share(0.6 if problem.under_convolutions else 0.95), torch.zeros(cost.records).bool()
         if cost.affords():

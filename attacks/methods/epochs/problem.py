@@ -12,11 +12,12 @@ from fedsim.attacks.analysis.pipeline import estimate_gradient
 from fedsim.attacks.feasible_set import FeasibleSet
 from fedsim.attacks.methods.epochs import plan
 from fedsim.attacks.methods.epochs.axes import MAX_AXES, Axes, principal_axes, span_of
-from fedsim.attacks.methods.epochs.clients import AdamClients, Clients, SgdClients, Work
+from fedsim.attacks.methods.epochs.clients import Clients, SgdClients, Work
 from fedsim.attacks.methods.epochs.passes import Probe
 from fedsim.attacks.methods.epochs.rounds import Round
 from fedsim.attacks.methods.epochs.search import SAMPLE, Fit
 from fedsim.attacks.methods.epochs.settings import Settings
+from fedsim.attacks.methods.epochs.staged import AdamClients, MomentumClients
 from fedsim.attacks.methods.epochs.unknowns import Coordinates, TableRows, Targets, Unknowns
 from fedsim.attacks.methods.tabular.schema_inference import infer_schema
 from fedsim.attacks.numerics.deadline import Deadline
@@ -103,16 +104,32 @@ class Problem:
         return through.shape == expected.shape and torch.allclose(through, expected, rtol=1e-3, atol=1e-5)
 
     def _cost(self) -> plan.Cost:
-        adam, records = self.settings.adam, sum(self.counts.values())
+        records = sum(self.counts.values())
         shapes = [self.estimate.gradient[layer.weight].shape for layer in self.layers]
         weights = sum(shape.numel() for shape in shapes)
-        if self.in_span:
-            weights -= shapes[0][0] * max(0, shapes[0][1] - min(records, MAX_AXES))
-            return plan.Cost(records, 1, weights, weights)
-        steps = min(own.steps for own in plan.work_of(self.first.protocol, self.sizes, self.transcript.shares[0]))
-        most = min(steps, adam.stages) if self.adaptive else 1
-        costs = [plan.Cost(records, stages, self.estimate.structure.cost, weights) for stages in range(most, 0, -1)]
-        return next((own for own in costs if own.affords(adam.least_steps)), costs[-min(most, 2)])
+        weights -= shapes[0][0] * max(0, shapes[0][1] - min(records, MAX_AXES)) * self.in_span
+        products = weights if self.in_span else self.estimate.structure.cost
+        work = plan.work_of(self.first.protocol, self.sizes, self.transcript.shares[0])
+        model = self.settings.adam if self.adaptive else self.settings.momentum
+        most = min(model.stages, *(own.steps for own in work)) if self.adaptive or self._order_matters(work) else 1
+        costs = [plan.Cost(records, stages, products, weights) for stages in range(most, 0, -1)]
+        least = costs[-min(most, 2 if self.adaptive else 1)]
+        return next((own for own in costs if own.affords(model.least_steps)), least)
+
+    def _order_matters(self, work: Sequence[Work]) -> bool:
+        """Return whether momentum gives the records of a round very different weights, as it does within one epoch."""
+        protocol = self.first.protocol
+        if not protocol.training or protocol.sends != "difference" or work[0].passes != 1:
+            return False
+        if any(own.in_optimizer for own in protocol.effects or ()):  # DP-SGD draws each batch anew
+            return False
+        gains = torch.tensor(protocol.training.sgd_gains(work[0].steps))
+        return (gains / gains.mean() - 1).square().mean().item() > self.settings.momentum.least_spread
+
+    @property
+    def default_steps(self) -> int:
+        """The steps of a search that is given none. Only Adam's stages are worth further steps."""
+        return self.cost.steps(self.search.effort / (1 if self.adaptive else self.cost.stages))
 
     def _places(self) -> list[int]:
         adam, kept = self.settings.adam, (3 + self.cost.stages) * sum(map(torch.numel, self.first.model.parameters()))
@@ -227,6 +244,9 @@ class Problem:
 
     def _clients(self, seen: Observation, update: Tensors, work: Sequence[Work]) -> Clients:
         training = seen.protocol.training
+        if not self.adaptive and self.cost.stages > 1 and training:
+            settings = replace(self.settings.momentum, stages=self.cost.stages)
+            return MomentumClients(work, training, self.layers, settings)
         if not self.adaptive:
             steps = seen.protocol.sends == "difference"
             return SgdClients(work, training or LocalTraining(lr=0.01), self.layers, self.search, steps=steps)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from fedsim.attacks.analysis.compression import find_intervals
-from fedsim.attacks.methods.epochs.clients import AdamClients, Clients, SgdClients, norms
+from fedsim.attacks.methods.epochs.clients import Clients, SgdClients, norms
 from fedsim.attacks.methods.epochs.passes import Factors
 from fedsim.attacks.methods.epochs.settings import Missing, Search
+from fedsim.attacks.methods.epochs.staged import AdamClients
 from fedsim.attacks.methods.epochs.whitening import Covariance, Kronecker, completed, noise_variance, orthogonalised
 from fedsim.core.observation import UpdateMetadata
 from fedsim.core.tensors import Tensors

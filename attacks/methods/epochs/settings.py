@@ -55,6 +55,20 @@ class Search:
 
 
 @tunable
+class MomentumModel:
+    """How a client's steps of SGD with momentum are modelled."""
+
+    stages: PositiveInt = 4
+    """The most stages into which a round's steps are grouped. With 1, each record has one weight as under plain SGD."""
+    least_steps: PositiveInt = 600
+    """There are fewer stages where the search could otherwise not afford this many steps."""
+    least_spread: NonNegativeFloat = 0.05
+    """There are stages only where momentum gives the steps' weights at least this variance, over their mean."""
+    assignment_lr: Schedule = (0.35, 0.12)
+    """The learning rate of the chances that a record was in each stage."""
+
+
+@tunable
 class AdamModel:
     """How a client's steps of Adam are modelled."""
 
@@ -109,6 +123,7 @@ class Settings:
         lr=(0.6, 0.05), effort=3.0, betas=(0.4, 0.9), mask_blur=0.7, mask_width=(0.6, 0.1), mask_gain=0.7, damping=0.05
     )
     """The search for other inputs, such as images."""
+    momentum: MomentumModel = MomentumModel()
     adam: AdamModel = AdamModel()
     missing: Missing = Missing()
     second_search: Share = 0.25
