@@ -158,6 +158,11 @@ class View(BaseModel):
     """The interval for the share recovered beyond chance. Each end holds with 95% confidence."""
     attempts: list[Attempt] = []
 
+    @property
+    def beyond_chance(self) -> float:
+        """The share that was recovered beyond chance, or 0 where that is no proven leak."""
+        return (self.recovered or 0.0) - (self.chance or 0.0) if self.verdict == "leaks" and self.above_chance else 0.0
+
     def worst_attempts(self) -> list[Attempt]:
         """Return the attempts behind `recovered`: those of the best attack in the worst round."""
         return [a for a in self.attempts if a.score and (a.attack, a.round) == (self.best_attack, self.worst_round)]

@@ -76,7 +76,9 @@ def shortfall(name: str, policies: Mapping[str, PolicyResult], goal: Goal) -> st
     if name == policy.control and any(limit is not None and limit < 1 for limit in limits):
         return _UNDEFENDED
     if goal.max_recovered is not None:
-        return _recovery_shortfall(name, policies, goal.max_recovered) if goal.max_recovered < 1 else None
+        if (limit := goal.max_recovered) >= 1:
+            return None
+        return _recovery_shortfall(name, policies, limit) or _weak_control(policies[policy.control].compared, limit)
     if (goal.max_epsilon, goal.max_membership, goal.max_attribute_gain) != (None, None, None):
         return None
     recovery, membership = _usual_recovery_shortfall(name, policies), usual_membership_shortfall(policy)
@@ -140,6 +142,13 @@ def _recovery_shortfall(name: str, policies: Mapping[str, PolicyResult], limit: 
     if _only_from_transcripts(control) and (policy.no_transcript or not transcript_interval(policy.attempts)):
         return "Only the attack on the transcript recovered anything from the control, and it does not apply here."
     return None
+
+
+def _weak_control(control: View, limit: float) -> str | None:
+    """Return why attacks that keep even the `control` within the `limit` say nothing of that limit, or None."""
+    if (share := control.beyond_chance) > min(limit, FAINT):
+        return None
+    return f"The attacks recovered only {share:.1%} beyond chance even from the control, so they cannot vouch for it."
 
 
 def _only_from_transcripts(control: View) -> bool:

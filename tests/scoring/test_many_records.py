@@ -112,6 +112,17 @@ def test_the_goal_is_held_to_the_bound_on_the_transcripts_records(recovered, rec
     assert (policies["p"].records, f"Of the {records} records" in policies["p"].goal_reason) == (records, True)
 
 
+@pytest.mark.parametrize(("from_control", "limit", "meets"), [(44, 0.05, False), (44, 0.02, True), (120, 0.5, True)])
+def test_attacks_that_keep_even_the_control_within_the_limit_vouch_for_nothing(from_control, limit, meets):
+    def policy(accuracy, recovered, p):
+        view = assess([OVERSIZED, attempt(recovered, 1000)], {WHOLE: p}, [WHOLE])
+        return PolicyResult(**dict(view), accuracy=accuracy, client=[], server=[], site_accuracy={}, rounds=[])
+
+    policies = {"none": policy(0.9, from_control, 0.001), "p": policy(0.8, 0, 0.5)}
+    assert (recommend(policies, Goal(max_recovered=limit), None, 100) == "p") == meets
+    assert ("even from the control" in policies["p"].goal_reason) != meets
+
+
 def test_a_small_site_that_gave_up_its_records_fails_the_goal_beside_a_large_one():
     def policy(accuracy, *attempts):
         view = assess([OVERSIZED, *attempts], {WHOLE: 0.001}, [WHOLE])

@@ -17,7 +17,7 @@ def is_needed(control: View, limit: float | None) -> bool:
 
     It is not needed where the attacks gave no result at all: fewer samples would not mend that.
     """
-    return control.recovered is not None and _share(control) <= min(FAINT if limit is None else limit, BROKEN)
+    return control.recovered is not None and control.beyond_chance <= min(FAINT if limit is None else limit, BROKEN)
 
 
 def stress_test(pool: Pool, control: str, others: Sequence[str]) -> tuple[StressTest, dict[str, Findings]]:
@@ -28,17 +28,19 @@ def stress_test(pool: Pool, control: str, others: Sequence[str]) -> tuple[Stress
     while sizes:
         size = sizes[len(sizes) // 2]
         tried[size] = _probe(pool, [control], size)[control]
-        sizes = [other for other in sizes if (other > size if _share(tried[size].view) >= BROKEN else other < size)]
-    size = max(tried, key=lambda size: (min(_share(tried[size].view), BROKEN), size), default=0)
-    if size and _share(tried[size].view) >= BROKEN:  # bisection takes for granted that smaller updates leak too
+        sizes = [
+            other for other in sizes if (other > size if tried[size].view.beyond_chance >= BROKEN else other < size)
+        ]
+    size = max(tried, key=lambda size: (min(tried[size].view.beyond_chance, BROKEN), size), default=0)
+    if size and tried[size].view.beyond_chance >= BROKEN:  # bisection takes for granted that smaller updates leak too
         for smaller in sorted({SIZES[0], max(SIZES[0], size // 2)}.difference(tried)):
             tried[smaller] = _probe(pool, [control], smaller)[control]
     summary = StressTest(
         smallest_sent=smallest_sent,
-        breaking_point=breaking_point({size: _share(found.view) for size, found in tried.items()}),
+        breaking_point=breaking_point({size: found.view.beyond_chance for size, found in tried.items()}),
         tried={size: tried[size].view.recovered for size in sorted(tried, reverse=True)},
     )
-    if not (size and _share(tried[size].view)):  # what failed, or leaked without proof, is evidence all the same
+    if not (size and tried[size].view.beyond_chance):  # what failed, or leaked without proof, is evidence all the same
         size = max((size for size, found in tried.items() if _in_doubt(found.view)), default=0)
     if not size:
         return summary, {}
@@ -54,11 +56,6 @@ def breaking_point(shares: Mapping[int, float]) -> int | None:
 def updates_at(pool: Pool) -> int:
     """Return how many updates of each policy are attacked at one size."""
     return max(2, pool.context.spec.targets) * pool.context.spec.experiment.repeats
-
-
-def _share(view: View) -> float:
-    """Return the share that was recovered beyond chance."""
-    return (view.recovered or 0.0) - (view.chance or 0.0) if view.verdict == "leaks" and view.above_chance else 0.0
 
 
 def _in_doubt(view: View) -> bool:
