@@ -1,6 +1,6 @@
-"""Every defense on CIFAR-10 and on Adult, as whole experiments. Each data set gets one core.
+"""Every defense on Adult, or far more slowly on CIFAR-10, as a whole experiment on one core.
 
-python benchmarks/defenses.py DATA [--seeds 1] [--only adult] [--policies REGEX] [--rows N] [--steps 200] [--out DIR]
+python benchmarks/defenses.py DATA [--seeds 1] [--only cifar10] [--policies REGEX] [--rows N] [--steps 200] [--out DIR]
 
 DATA also holds adult/adult.data and adult/adult.test.
 """
@@ -71,7 +71,7 @@ def row(name, policy, inferred):
 
 
 if __name__ == "__main__":
-    args = arguments(__doc__, seeds=1, only="", policies="", out="", rows=0, steps=200, effort=1.0)
+    args = arguments(__doc__, seeds=1, only="adult", policies="", out="", rows=0, steps=200, effort=1.0)
     names = [name for name in DATA if args.only in name]
     with workers() as pool:
         for name, found in zip(names, pool.map(functools.partial(measure, args), names), strict=True):

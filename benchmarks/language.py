@@ -43,6 +43,8 @@ TEXTS = {
 }
 ADAPTED = {"name": DISTILGPT2, "args": STOCK | {"lora": 32}}
 TRAINING = Federation(rounds=3, batch_size=16, optimizer="adamw", lr=2e-4, weight_decay=0.01)
+SECONDS = 180.0
+"""What `init` gives an attack on such a model. Under dropout, eight sentences would take over twelve minutes."""
 CLIENTS, ROWS, OUTSIDERS = 2, 160, 200
 
 
@@ -75,7 +77,7 @@ def reconstruction(args, name):
     (title, model, size), figures = TEXTS[name], []
     for seed in args.seeds:
         case, begun = gradient(args.data, model, size, seed), time.process_time()
-        score = case.attacked()
+        score = case.attacked(seconds=SECONDS)
         share = len(case.scored.rows) / size  # a text with no guess scores nothing
         figures.append((score.quality * share, score.rouge2 * share, score.decoy_quality, time.process_time() - begun))
     *scores, seconds = zip(*figures, strict=True)

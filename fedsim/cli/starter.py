@@ -36,7 +36,6 @@ from fedsim.data.sheets import first_rows, read_sheet
 from fedsim.data.tables import load_tables
 from fedsim.experiment.spec.auditor import AuditorSpec
 from fedsim.experiment.spec.public import Overrides
-from fedsim.experiment.time_estimate import USUALLY_BROKEN
 from fedsim.scoring.members import MIN_OUTSIDERS, outsiders_needed
 
 LABELS = ("label", "target", "class", "outcome", "y", "diagnosis", "response", "result", "fraud", "default", "churn")
@@ -50,6 +49,8 @@ BATCHES = {"text": 8, "sequence": 4, "graph": 1}
 """The batch of each kind of data that starts from FedSGD, since whole epochs of it cannot be attacked."""
 MAX_TRIED = 2048
 """The most rows that are trained on to find the size of an update."""
+MAX_DEEP_SAMPLES = 16
+"""The most samples of an update that are usually recovered where the search over whole epochs does not apply."""
 MAX_HOLDOUT = 0.5
 UNBALANCED = 2.0
 """Classes are unbalanced where the commonest has more than this many times the rows of the rarest."""
@@ -234,7 +235,9 @@ def _beyond_reach(spec: AuditorSpec, federation: Federation) -> bool:
     """Return whether no reconstruction can vouch for a policy here, so that only an ε can."""
     if spec.experiment.model.name.startswith(HUB):  # the dozens of attacks behind a bound would take days
         return True
-    if federation.steps(min(spec.sizes)) * federation.batch_size <= USUALLY_BROKEN or min(spec.sizes) <= USUALLY_BROKEN:
+    if isinstance(spec.space.target, Mask):  # even one scan is seldom read well enough to count
+        return True
+    if min(federation.steps(min(spec.sizes)) * federation.batch_size, *spec.sizes) <= MAX_DEEP_SAMPLES:
         return False
     model = spec.model()
     seen = Observation(model=model, update=(update := trainable(model)), space=spec.space)

@@ -139,14 +139,16 @@ def test_init_takes_the_federation_and_holds_out_enough_for_its_goal(fedsim, tmp
     written = init(fedsim, tmp_path, "patients.csv", *changes)
     assert [written["federation"][key] for key in ("optimizer", "lr", "local_epochs")] == ["adam", 0.001, 2]
     assert (written["goal"], "secure-sum" in written["policies"]) == ({"max_epsilon": 4.0}, True)
+    assert ("local-noise" in written["policies"], written["adversary"]["targets"]) == (False, 1)
     assert 0.3 < written["data"]["holdout"] < 0.4
     assert (
         "Raise data.holdout" not in fedsim("run", "experiment.toml", "--check", "--set", "goal.max_membership=0.05").out
     )
 
 
-def test_init_asks_for_an_epsilon_where_no_attack_could_vouch_for_a_policy(fedsim, tmp_path):
-    pixels = digits(900)[0][:, :, 3:11, 3:11].numpy()
+@pytest.mark.parametrize("scans", [80, 900])
+def test_init_asks_for_an_epsilon_where_no_attack_could_vouch_for_a_policy(fedsim, tmp_path, scans):
+    pixels = digits(scans)[0][:, :, 3:11, 3:11].numpy()
     np.savez("strokes.npz", x=pixels, y=(pixels[:, 0] > pixels.max() / 2).astype(int))
     written = init(fedsim, tmp_path, "strokes.npz", "--task", "segmentation", "--set", "data.holdout=0.1")
     assert (written["goal"], list(written["policies"])) == ({"max_epsilon": 4.0}, ["dp-sgd"])
