@@ -1,7 +1,7 @@
 """The content of ``results.json``. It holds no samples and no timings."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -410,6 +410,11 @@ class PolicyResult(View):
         if self.utility:
             return -self.utility.value if self.utility.is_error else self.utility.value
         return -math.inf if self.accuracy is None else self.accuracy
+
+    def yardstick(self, policies: Mapping[str, "PolicyResult"], plain: str) -> str:
+        """Return what this policy's utility is held against: the `plain` control, or its own if that is useless."""
+        utility = policies[plain].utility
+        return self.control if utility and utility.useless else plain
 
     def loss_against(self, control: "PolicyResult") -> float:
         """Return the utility that this policy gives up.

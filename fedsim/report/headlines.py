@@ -209,7 +209,7 @@ def _no_advice(results: Results) -> list[str]:
 
 def _shortfall(policy: PolicyResult, results: Results) -> str:
     """Sum up in plain words why a policy was not recommended. `words.why` has the exact reason."""
-    control, goal = results.policies[CONTROL], results.settings("goal")
+    control, goal = results.policies[policy.yardstick(results.policies, CONTROL)], results.settings("goal")
     if policy.accuracy is None or policy.diverged:
         return "gave no usable model"
     if (most := goal.get("max_accuracy_loss")) is not None and policy.loss_against(control) > most + 1e-9:
@@ -225,9 +225,10 @@ def cost(results: Results) -> str | None:
     """Say what the recommended policy costs against the undefended model."""
     if not results.recommended or (policy := results.policies[results.recommended]).passed_over:
         return None
-    control, scale = results.policies[CONTROL], Scale.of(results)
+    name, scale = policy.yardstick(results.policies, CONTROL), Scale.of(results)
+    control = results.policies[name]
     before, after = scale.value(control), scale.value(policy)
-    against = f"against {before} {baseline(results)}"
+    against = f"against {before} {baseline(results) if name == CONTROL else f'under “{name}”'}"
     if policy is control:
         return f"The model's score ({scale.name}) is {after}."
     if control.diverged or control.accuracy is None:

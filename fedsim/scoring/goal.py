@@ -58,7 +58,7 @@ def shortfall(name: str, policies: Mapping[str, PolicyResult], goal: Goal) -> st
     if policy.accuracy is None or policy.diverged:
         return f"Its training diverged: {policy.diverged}." if policy.diverged else "Its training failed."
     if goal.max_accuracy_loss is not None:
-        control = policies[CONTROL]
+        control = policies[policy.yardstick(policies, CONTROL)]
         if control.accuracy is None or control.diverged:
             return "The control's training diverged, so the loss of accuracy is unknown."
         if (loss := policy.loss_against(control)) > goal.max_accuracy_loss + 1e-9:

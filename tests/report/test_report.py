@@ -14,6 +14,7 @@ import pandas as pd
 import pytest
 
 from fedsim.cli import main
+from fedsim.config import Goal
 from fedsim.core.gallery import load_gallery
 from fedsim.core.results import AuditedApp, Membership, Results
 from fedsim.experiment.run_folder import load_results
@@ -22,6 +23,7 @@ from fedsim.report.assurance import assurance
 from fedsim.report.comparison import compare
 from fedsim.report.page import render
 from fedsim.report.redaction import redacted
+from fedsim.scoring.goal import shortfall
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 STORED = Path(__file__).parents[1] / "stored"
@@ -140,6 +142,19 @@ def test_a_model_no_better_than_a_constant_guess_is_called_useless(results):
         control.value, chosen.value = before, after
         assert ("useless" in headlines.advice(results)[0], "unknown" in headlines.cost(results)) == (useless, unknown)
         assert ('class="verdict useless"' in render(results, None)) == (useless or unknown)
+
+
+def test_where_the_plain_control_is_useless_a_policy_is_held_against_its_own(results):
+    plain, chosen = results.policies["none"], results.policies[results.recommended]
+    own = results.policies["none (GroupNorm)"] = plain.model_copy(deep=True)
+    chosen.control = "none (GroupNorm)"
+    for policy, value in ((plain, 0.5), (own, 0.9), (chosen, 0.7)):
+        policy.accuracy = policy.utility.value = value
+    assert "under “none (GroupNorm)”" in headlines.cost(results)
+    assert "loses 20.0 points" in shortfall(results.recommended, results.policies, Goal(max_accuracy_loss=0.1))
+    plain.accuracy = plain.utility.value = 0.75
+    assert "GroupNorm" not in headlines.cost(results)
+    assert "loses" not in (shortfall(results.recommended, results.policies, Goal(max_accuracy_loss=0.1)) or "")
 
 
 def test_detected_canaries_are_on_the_first_screen(results):
