@@ -143,6 +143,7 @@ class SimulatedFederation:
             only=only,
             transcripts=transcripts,
         )
+        config = dataclasses.replace(config, evaluations=spec.evaluations(model))
         logs, rounds = list[RoundLog](), list[Round]()
 
         def log(entry: RoundLog) -> None:

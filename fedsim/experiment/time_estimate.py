@@ -23,7 +23,6 @@ from fedsim.experiment.spec.tampering import ploys
 from fedsim.experiment.storage.candidates import ENOUGH_FOR_ATTRIBUTES, ENOUGH_OUTSIDERS, MAX_MEMBERS
 from fedsim.kinds import kind_of
 from fedsim.scoring.intervals import updates_needed
-from fedsim.server.app import MAX_EVALUATIONS
 
 START_SECONDS = 8.0
 MESSAGE_SECONDS = (1.5e-3, 1.2e-8)
@@ -72,7 +71,7 @@ def estimate_seconds(spec: AuditorSpec, workers: int, runtime: str) -> float:
         for fixed, each in (MESSAGE_SECONDS, *([SECURE_SECONDS] if resolved.sharing else [])):
             work += fixed + each * parameters
         work += RUNTIME_SECONDS[runtime] * (5 if resolved.sharing else 1)
-        testing = min(settings.rounds, MAX_EVALUATIONS) * len(spec.data.test) / len(rows) * step / 8
+        testing = min(settings.rounds, spec.evaluations(model)) * len(spec.data.test) / len(rows) * step / 8
         trials.append(settings.rounds * asked * work * (experiment.repeats + bool(adversary.canaries) / 2) + testing)
         if adversary.tamper:
             trials.append(len(ploys(resolved)) * (TRAP_SECONDS + (settings.rounds * asked + REHEARSALS) * work))

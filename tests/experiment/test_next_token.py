@@ -24,6 +24,7 @@ from fedsim.core.tasks.next_token import NextToken
 from fedsim.core.tensors import separate, trainable
 from fedsim.core.transcript import Transcript
 from fedsim.defenses import Prune
+from fedsim.experiment.federation import SimulatedFederation
 from fedsim.scoring.utility import utilities
 from helpers import attack, make
 from kinds import sentences
@@ -132,6 +133,15 @@ def test_faulty_json_lines_are_refused(setup, tmp_path, text, error):
 def test_a_model_that_cannot_be_trained_so_is_refused(setup, hub, args, name, error):
     with pytest.raises(InputError, match=error):
         setup(DATA, hub(args, name))
+
+
+@pytest.mark.parametrize(("budget", "measured"), [(2e12, [1, 2, 3, 4, 5, 6]), (1.0, [3, 6])])
+def test_a_costly_model_is_measured_in_fewer_rounds_and_always_in_the_last(setup, monkeypatch, budget, measured):
+    monkeypatch.setattr("fedsim.experiment.spec.auditor.MAX_EVALUATION_PRODUCTS", budget)
+    made = setup(DATA, BUILT_IN, "federation.rounds=6")
+    federation = SimulatedFederation(made, made.public.policy("none"), 0)
+    rounds = federation.run(made.model(), lambda _: None, attacked=[], evaluate=True).rounds
+    assert [own.round for own in rounds if own.accuracy is not None] == measured
 
 
 def test_lora_trains_only_its_target_modules(setup, hub):

@@ -14,17 +14,20 @@ from fedsim.core.errors import InputError
 from fedsim.core.frozen import changing_state
 from fedsim.core.plugins import anchor, is_plugin, resolve
 from fedsim.core.seeds import derive, seeded
-from fedsim.core.spaces import ArraySpace, Space
+from fedsim.core.spaces import ArraySpace, Space, TextSpace
 from fedsim.core.transcript import Reference
 from fedsim.data import load_data
 from fedsim.data.dataset import FederatedData, Rows
 from fedsim.experiment.spec.public import Overrides, PublicSpec, about
 from fedsim.models import Blueprint, adopt, check_training
 from fedsim.models.arguments import has_embeddings, with_ids
+from fedsim.server.app import MAX_EVALUATIONS
 from fedsim.server.flower_strategy import check_strategy
 
 TARGETS = 3
 MAX_SITES_ATTACKED = 10
+MAX_EVALUATION_PRODUCTS = 2e12
+"""About the most multiplications for a learning curve. A language model's would cost ten times its training."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,12 @@ class AuditorSpec:
     def model(self, repeat: int = 0, policy: str = CONTROL) -> nn.Module:
         """Return the initial model. All policies with the same control start from the same one."""
         return self.public.build(derive(self.seed(repeat), "model"), policy)[0]
+
+    def evaluations(self, model: nn.Module) -> int:
+        """Return the most rounds in which the `model`'s utility is measured."""
+        positions = self.space.shape[0] if isinstance(self.space, TextSpace) else 1
+        products = sum(map(torch.numel, model.parameters())) * positions * len(self.data.test)
+        return max(2, min(MAX_EVALUATIONS, int(MAX_EVALUATION_PRODUCTS / max(1, products))))
 
     def model_changes(self) -> list[str]:
         """Return what fedsim changed in the user's model, under any policy."""
