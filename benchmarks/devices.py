@@ -66,7 +66,7 @@ def cases(data, seed):
         **dict.fromkeys(("cosine", "l2", "hybrid", "affine", "linear"), public("cifar10", named("mlp"), 16)),
         "auto": public("cifar10", named("cnn"), 8),
         "exact": public("cifar10", named("mlp"), 96),
-        "analytic": public("cifar10", named("cnn"), 1),
+        "analytic": public("cifar10", named("mlp"), 1),
         **dict.fromkeys(("conv_span", "layerwise"), public("cifar10", named("torchvision:resnet18"), 2)),
         "april": public("cifar10", named("vit"), 2),
         "unsplit": lambda: at_the_cut(public("cifar10", named("cnn"), 4)(), 2),
