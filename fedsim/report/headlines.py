@@ -204,7 +204,17 @@ def _no_advice(results: Results) -> list[str]:
     sentences = ["No policy meets the goal, so none can be recommended." if goal else "No policy can be recommended."]
     sentences += [f"“{name}” {_shortfall(own, results)}." for name, own in list(defended.items())[:MOST_SUMMED_UP]]
     rest = len(defended) - MOST_SUMMED_UP
-    return sentences + [f"The table of policies has the other {rest}."] * (rest > 0)
+    return sentences + [f"The table of policies has the other {rest}."] * (rest > 0) + next_step(results)
+
+
+def next_step(results: Results) -> list[str]:
+    """Point to DP-SGD where defenses were tried, none is recommended, and it was not among them."""
+    policies = results.policies
+    tried = any(own.mechanism.endswith("DP-SGD") for policy in policies.values() for own in policy.guarantees)
+    if results.recommended or tried or all(name == own.control for name, own in policies.items()):
+        return []
+    how = "add Opacus to the app's training and audit it again" if results.app else "add it as a policy"
+    return [f"DP-SGD, which hides each record in noise, was not tried, and often costs least: {how}."]
 
 
 def _shortfall(policy: PolicyResult, results: Results) -> str:

@@ -116,7 +116,7 @@ class Screen:
         exposure, advice, sure = headlines.exposure(results), headlines.advice(results), assurance(results)
         if cost := headlines.cost(results):
             advice.insert(1, f"{cost} Constant guess: {Scale.of(results).baseline}.")
-        for lead, *rest in (exposure, advice if results.recommended else advice[:1]):
+        for lead, *rest in (exposure, advice if results.recommended else [advice[0], *headlines.next_step(results)]):
             self.out.print(Text.assemble((lead, "bold"), *(f" {sentence}" for sentence in rest)))
         tested = ["The figures above, which a better attack may exceed.", sure.bound]
         parts = {"Limits": [sure.limits], "Guaranteed": sure.guaranteed, "Only tested": tested}

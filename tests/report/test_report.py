@@ -256,6 +256,15 @@ def test_an_audited_app_is_not_called_undefended_and_its_warnings_stay_private(r
     assert ("no defense" in full, "Zanzibar" in shared, "Warnings about this app" in shared) == (False, False, True)
 
 
+def test_with_no_recommendation_the_reader_is_sent_to_dp_sgd_only_if_it_was_not_tried(results):
+    private, results.recommended = results.recommended, None
+    assert "was not tried" not in " ".join(headlines.advice(results))
+    del results.policies[private]
+    assert headlines.advice(results)[-1].endswith("add it as a policy.")
+    results.app = AuditedApp()
+    assert "add Opacus to the app's training" in headlines.advice(results)[-1]
+
+
 def test_compare_shows_only_what_changed(folder, results, fedsim):
     assert not any(compare(results, results).values())
     other = load_results(folder)
