@@ -29,6 +29,17 @@ def test_a_batch_of_a_quarter_of_the_width_is_exact():
     assert recovered(make(lambda: square(256)), 64)[1].min() > 60
 
 
+@pytest.mark.parametrize(("share", "final", "decibels"), [(0.03, True, 40), (1.5, False, 17)])
+def test_auto_ends_with_the_separation_only_where_noise_leaves_the_samples_apart(share, final, decibels):
+    model, (inputs, labels) = make(lambda: square(256)), photos(20)
+    update, noise = gradient_of(model, inputs, labels), torch.Generator().manual_seed(0)
+    size = share * torch.cat([own.flatten() for own in update.values()]).square().mean().sqrt()
+    update = {key: own + size * torch.randn(own.shape, generator=noise) for key, own in update.items()}
+    result = attack("auto", observe(model, update, samples=20), steps=150)
+    assert ("other searches could add nothing" in result.notes[-1]) == final
+    assert psnr(result.inputs, inputs).mean() > decibels
+
+
 @pytest.mark.slow
 def test_at_half_the_width_the_pictures_are_readable_and_none_is_certified():
     result, decibels = recovered(make(lambda: square(160)), 80)

@@ -55,7 +55,7 @@ class Exact(Method):
     patience: NonNegativeInt = 4
     """The most repairs in a row that may fail to improve the result."""
     nearly_exact: NonNegativeFloat = 0.08
-    """With an exact hull and a smaller error, matching the inputs themselves could only blur the result."""
+    """With a smaller error the samples are apart. Matching then polishes them under noise, and else only blurs them."""
     ica_lr_scale: Share = 0.5
     """The factor on matching's learning rate, when it goes on from images that only their sparse edges told apart."""
     lr_scale_per_error: NonNegativeFloat = 0.3
@@ -116,9 +116,8 @@ class Exact(Method):
         deadline.note(f"Searched the {factors.name}{outcome}.")
         whole = factors.rank >= 0.9 * estimate.samples
         exact = invertible and factors.last is not None and solved >= factors.rank * (0.75 if whole else 1)
-        converged = exact or (
-            invertible and factors.last is not None and clean and whole and unmixed.error < self.nearly_exact
-        )
+        apart = invertible and factors.last is not None and whole and unmixed.error < self.nearly_exact
+        converged = exact or (apart and clean)
         found = self.inversion.lift(
             factors, unmixed.coordinates, deadline.share(0.95 if converged else 0.3), exact=exact
         )
@@ -127,6 +126,9 @@ class Exact(Method):
         lr_scale = min(0.1, self.lr_scale_per_error * unmixed.errors.median().item()) if invertible else 0.5
         if factors.last is None:  # the samples' lengths are still unknown, and only real labels pin them down
             lr_scale, matching = 0.5, replace(matching, labels="joint", hull_weight=0.0)
+        if apart and unmixed.errors.mean() < self.nearly_exact and len(rounds) == 1 and not estimate.intervals:
+            # No sample is left mixed, so a freer search would lower the cost only by fitting the noise.
+            return replace(matching.refine(rounds, deadline, found, lr_scale), converged=True)
         # Matching in the hull finds more under heavy noise, and in a linear hull whose samples are not all separated.
         second = transparent and not estimate.intervals and solved < (factors.rank if factors.last is None else 1)
         results = [matching.refine(rounds, deadline.share(0.4 if second else 1), found, lr_scale)]
