@@ -140,7 +140,7 @@ def test_the_misfit_is_the_cosine_of_the_gradients_that_autograd_forms(model):
         (mlp(between=[nn.Dropout(0.3)]), 60),
         (mlp(between=[nn.BatchNorm1d(128).eval()]), 60),
         (mlp(between=[nn.LayerNorm(128)]), 30),
-        (mlp(bias=False), 20),
+        (mlp(bias=False), 50),
         (make(Functional), 60),
         (cnn(), 25),
         pytest.param(cnn(nn.BatchNorm2d(16)), 20, marks=pytest.mark.slow),

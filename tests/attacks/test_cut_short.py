@@ -126,8 +126,8 @@ def crash(*args, **kwargs):
 def test_a_crash_costs_only_its_own_stage(monkeypatch, module, function, stage):
     monkeypatch.setattr(module, function, crash)
     update = gradient_of(mlp(), INPUTS, LABELS)
-    if module in (Cosine, base):  # Under noise the search in the hull is not final, and leaves a residual.
-        update = noisy(update, 15 if module is base else 30)
+    if module in (Cosine, base):  # Under such noise the search in the hull is not final, and leaves a residual.
+        update = noisy(update, 15 if module is base else 5)
     result = attack("auto", observe(mlp(), update, LABELLED, samples=4), steps=100)
     assert any(note.startswith(f"{stage} crashed with ZeroDivisionError") for note in result.notes)
     assert psnr(result.inputs, INPUTS).mean() > 25

@@ -97,7 +97,12 @@ def test_dp_sgd_s_noise_is_what_the_attacker_is_told(setup, work):
 
 def test_under_dp_a_reply_holds_nothing_that_depends_on_the_draw(setup, monkeypatch):
     replies, deliver = [], LocalGrid._deliver
-    monkeypatch.setattr(LocalGrid, "_deliver", lambda *args: replies.append(deliver(*args)) or replies[-1])
+
+    def watch(*args):
+        replies.append(copy.deepcopy(reply := deliver(*args)))  # the server frees each update once it is read
+        return reply
+
+    monkeypatch.setattr(LocalGrid, "_deliver", watch)
     changes = ("federation.rounds=12", "federation.batch_size=2", 'model={name="normed.py:build"}')
     made = setup(*changes, "policies.p.dp_sgd={sigma=1}")
     federation = federate(made, "p").federation

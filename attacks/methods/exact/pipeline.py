@@ -23,6 +23,7 @@ from fedsim.attacks.methods.exact.coordinate_matching import CoordinateMatching
 from fedsim.attacks.methods.exact.factorization import LayerFactorization, factorize_first_linear
 from fedsim.attacks.methods.exact.feature_inversion import FeatureInversion, features_too_deep, is_invertible
 from fedsim.attacks.methods.exact.ica import Ica
+from fedsim.attacks.methods.exact.lengths import fit_lengths
 from fedsim.attacks.methods.exact.lone_head import LoneHead
 from fedsim.attacks.methods.exact.unmixing import SOLVED, Unmixed, Unmixer, Unmixing, error_of
 from fedsim.attacks.numerics.deadline import Deadline
@@ -58,6 +59,8 @@ class Exact(Method):
     """With a smaller error the samples are apart. Matching then polishes them under noise, and else only blurs them."""
     ica_lr_scale: Share = 0.5
     """The factor on matching's learning rate, when it goes on from images that only their sparse edges told apart."""
+    lengths_lr_scale: Share = 0.01
+    """The factor on matching's learning rate, once the directions of a linear hull have been given their lengths."""
     lr_scale_per_error: NonNegativeFloat = 0.3
     """The factor on matching's learning rate for each unit of a separation's error, so a good one barely moves."""
     unmixing: Unmixing = Unmixing()
@@ -126,11 +129,13 @@ class Exact(Method):
         lr_scale = min(0.1, self.lr_scale_per_error * unmixed.errors.median().item()) if invertible else 0.5
         if factors.last is None:  # the samples' lengths are still unknown, and only real labels pin them down
             lr_scale, matching = 0.5, replace(matching, labels="joint", hull_weight=0.0)
+            if transparent and solved == factors.rank:
+                lr_scale, found = self.lengths_lr_scale, fit_lengths(factors, found, deadline.share(0.2))
         if apart and unmixed.errors.mean() < self.nearly_exact and len(rounds) == 1 and not estimate.intervals:
             # No sample is left mixed, so a freer search would lower the cost only by fitting the noise.
             return replace(matching.refine(rounds, deadline, found, lr_scale), converged=True)
-        # Matching in the hull finds more under heavy noise, and in a linear hull whose samples are not all separated.
-        second = transparent and not estimate.intervals and solved < (factors.rank if factors.last is None else 1)
+        # Matching in the hull finds more under heavy noise, and finds the lengths that a linear hull leaves open.
+        second = transparent and not estimate.intervals and (not solved or factors.last is None)
         results = [matching.refine(rounds, deadline.share(0.4 if second else 1), found, lr_scale)]
         if second:
             results.append(replace(self, matching=matching).match_in_hull(rounds, factors, deadline))
