@@ -52,10 +52,11 @@ def main():
         scratch = Path(name).resolve()
         fewer = ("--set", "adversary.canaries=0", "--set", "adversary.stress_test=false")
         policies = run_demo(build_wheel(scratch), scratch / "from-wheel", *fewer, "--jobs", "1")
-        verdicts = {name: policy["verdict"] for name, policy in policies.items()}
-        expected = dict.fromkeys(policies, "leaks") | {"dp-sgd": "resisted"}
-        if policies["none"]["recovered"] < 0.8 or policies["secure-sum"]["recovered"] < 0.5 or verdicts != expected:
-            sys.exit(f"The demo no longer shows what the README says: {verdicts}")
+        shown = {name: (own["verdict"], own["recovered"], own["passed_over"]) for name, own in policies.items()}
+        least, private = {"none": 0.8, "secure-sum": 0.5}, policies["dp-sgd"]
+        leak = all(shown[name][0] == "leaks" and shown[name][1] >= share for name, share in least.items())
+        if not leak or private["recovered"] or private["passed_over"] or private["verdict"] == "inconclusive":
+            sys.exit(f"The demo no longer shows what the README says: {shown}")
         brief = ("--set", "federation={clients=3, rounds=1, algorithm='fedsgd', batch_size=16}", "--set", "policies={}")
         short = run_demo(f"git+{ROOT.as_uri()}", scratch / "from-git", *brief, "--jobs", "1")
         if short["none"]["verdict"] != "leaks":

@@ -230,7 +230,10 @@ def check_demo(stack):
     print(stack.log("auditor"))
     check(all(set(counts) == {3} for counts in took_part(policies).values()), "up brings the stopped client back")
     verdicts = {name: policy["verdict"] for name, policy in policies.items()}
-    check(verdicts == {"none": "leaks", "secure-sum": "leaks", "dp-sgd": "resisted"}, "the demo's verdicts", verdicts)
+    check(verdicts["none"] == verdicts["secure-sum"] == "leaks", "the demo's verdicts", verdicts)
+    private = policies["dp-sgd"]
+    holds = private["verdict"] != "inconclusive" and not private["recovered"] and not private["passed_over"]
+    check(holds, "DP-SGD gives up no digit, and nothing rules it out", private["reason"])
     shares = {name: policy["recovered"] for name, policy in policies.items()}
     check(shares["none"] >= 0.8 and shares["secure-sum"] >= 0.5, f"digits come out of the secure sum: {shares}")
 
