@@ -5,6 +5,7 @@ too, and a stage's gradient is the mean over the records by these chances, at th
 """
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -42,23 +43,6 @@ class _Stages:
         sizes, shares = member.sum(1), member @ work.batches / work.batches.sum()
         return cls(sizes, shares, member @ first @ member.T, member @ second @ member.T / sizes.clamp(min=1)[:, None])
 
-    @classmethod
-    def of_momentum(cls, work: Work, count: int, momentum: float) -> "_Stages":
-        """Return stages of equal length."""
-        edges = [round(work.steps * stage / count) for stage in range(count + 1)]
-        return cls.of(work, edges, velocities := _decays(momentum, work.steps), torch.zeros_like(velocities))
-
-    @classmethod
-    def of_adam(cls, work: Work, count: int, betas: tuple[float, float]) -> "_Stages":
-        """Return stages that grow by equal ratios."""
-        steps, edges = work.steps, [0]
-        for left in range(count, 0, -1):
-            start = edges[-1] + 1
-            edges.append(min(steps, max(start, int(start * ((steps + 1) / start) ** (1 / left) - 0.5))))
-        now = torch.arange(1.0, steps + 1)[:, None]
-        first, second = ((1 - beta) * _decays(beta, steps) / (1 - beta**now) for beta in betas)
-        return cls.of(work, edges, first, second)
-
 
 def _decays(rate: float, steps: int) -> Tensor:
     """Return the matrix with ``rate ** (t − u)`` in row t and column u ≤ t."""
@@ -74,11 +58,12 @@ class StagedClients(Clients):
         work: Sequence[Work],
         training: LocalTraining,
         layers: Sequence[Layer],
-        stages: Sequence[_Stages],
-        assignment_lr: tuple[float, float],
+        settings: AdamModel | MomentumModel,
     ) -> None:
         super().__init__(work, training, layers)
-        self._stages, self._assignment_lr = stages, assignment_lr
+        count = min(settings.stages, *(own.steps for own in work))
+        self._stages = stages = [self._group(own, count) for own in work]
+        self._assignment_lr = settings.assignment_lr
         self._rows = [own.rows for own in work]
         self._shares = [own.shares for own in stages]
         self.usage = torch.cat([own.expand(rows, -1) for own, rows in zip(self._shares, self._rows, strict=True)])
@@ -88,6 +73,10 @@ class StagedClients(Clients):
         self._places = (self._before @ (lengths := self._lengths()) / lengths.sum()).tolist()
         self._mean, self._size = torch.zeros_like(self.usage), torch.zeros(len(self.usage), 1)
         self._turns = 0
+
+    @abstractmethod
+    def _group(self, work: Work, count: int) -> _Stages:
+        """Return one client's steps in `count` stages."""
 
     def _lengths(self) -> Tensor:
         """Return about how far the weights move in each stage, in any unit."""
@@ -143,12 +132,11 @@ class MomentumClients(StagedClients):
     The `path` stays straight. A simulated one feeds the guesses' errors back, and fewer records are found.
     """
 
-    def __init__(
-        self, work: Sequence[Work], training: LocalTraining, layers: Sequence[Layer], settings: MomentumModel
-    ) -> None:
-        count = min(settings.stages, *(own.steps for own in work))
-        stages = [_Stages.of_momentum(own, count, training.momentum) for own in work]
-        super().__init__(work, training, layers, stages, settings.assignment_lr)
+    def _group(self, work: Work, count: int) -> _Stages:
+        """The stages are of equal length."""
+        edges = [round(work.steps * stage / count) for stage in range(count + 1)]
+        velocities = _decays(self.training.momentum, work.steps)
+        return _Stages.of(work, edges, velocities, torch.zeros_like(velocities))
 
     def entry_variance(self, layer: Layer, factors: Factors) -> float:
         squares = ((work.share * own.first.sum().item()) ** 2 / work.rows for work, own, _ in self._each_client())
@@ -172,12 +160,20 @@ class AdamClients(StagedClients):
     def __init__(
         self, work: Sequence[Work], training: LocalTraining, layers: Sequence[Layer], settings: AdamModel
     ) -> None:
-        count = min(settings.stages, *(own.steps for own in work))
-        stages = [_Stages.of_adam(own, count, training.betas) for own in work]
-        super().__init__(work, training, layers, stages, settings.assignment_lr)
+        super().__init__(work, training, layers, settings)
         self.settings = settings
         self._dropped = math.prod(layer.kept for layer in layers) ** -settings.dropout_power - 1
         """The variance that dropout adds to a batch's gradient, as a share of that without it."""
+
+    def _group(self, work: Work, count: int) -> _Stages:
+        """The stages grow by equal ratios."""
+        steps, edges = work.steps, [0]
+        for left in range(count, 0, -1):
+            start = edges[-1] + 1
+            edges.append(min(steps, max(start, int(start * ((steps + 1) / start) ** (1 / left) - 0.5))))
+        now = torch.arange(1.0, steps + 1)[:, None]
+        first, second = ((1 - beta) * _decays(beta, steps) / (1 - beta**now) for beta in self.training.betas)
+        return _Stages.of(work, edges, first, second)
 
     def _lengths(self) -> Tensor:
         return self._stages[0].steps
