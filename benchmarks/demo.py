@@ -30,7 +30,7 @@ def draw(folder, path):
         axes.tick_params(length=0, labelsize=8)
         shares = f"{words.percent(policy.recovered)} recovered\n{words.percent(policy.accuracy)} accuracy"
         text = f"{name}: {words.verdict(policy)}\n{shares}"
-        colour = "#14632f" if name == results.recommended else "#a3170e"
+        colour = "#14632f" if policy.verdict == "resisted" else "#a3170e"
         axes.text(1.015, 0.5, text, transform=axes.transAxes, va="center", color=colour)
     figure.savefig(path, dpi=100, bbox_inches="tight")
 
