@@ -1,4 +1,4 @@
-"""Runs every benchmark, each on a core of its own. With their own seeds that takes about ten hours of one core.
+"""Runs every benchmark, each on a core of its own. That takes many hours.
 
 python benchmarks/all.py DATA [--out runs/benchmarks] [--seeds 1] [--only exact,epochs]
 

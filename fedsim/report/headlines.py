@@ -214,7 +214,7 @@ def next_step(results: Results) -> list[str]:
     if results.recommended or tried or all(name == own.control for name, own in policies.items()):
         return []
     how = "add Opacus to the app's training and audit it again" if results.app else "add it as a policy"
-    return [f"DP-SGD, which hides each record in noise, was not tried, and often costs least: {how}."]
+    return [f"DP-SGD, which hides each record in noise, was not tried: {how}."]
 
 
 def _shortfall(policy: PolicyResult, results: Results) -> str:
